@@ -1,0 +1,104 @@
+"""Round-to-nearest quantisation of floating-point weights to NVFP4 or MXFP4.
+
+The order of the float32 operations is part of the result: NVFP4 follows ModelOpt and MXFP4 follows
+compressed-tensors. Every divisor is a tensor on the weights' device, because CUDA turns division by a Python number
+into multiplication by its reciprocal, which rounds differently.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import torch
+
+from nibblemoe.formats.spec import MAGNITUDES, NVFP4, format_named, join_nibbles
+from nibblemoe.formats.tensor import Fp4Tensor
+
+WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+# Weights converted at a time, at about 20 bytes of scratch each: cache-sized on a CPU, launch-sized elsewhere.
+_CPU_PIECE = 1 << 18
+_DEVICE_PIECE = 1 << 22
+
+_CODE_MAX = MAGNITUDES[-1]
+_E4M3_MIN, _E4M3_MAX = 2.0**-9, 448.0
+_E8M0_MAX_BYTE = 252  # the last byte under which code 6 is a finite float32
+
+
+@torch.no_grad()
+def quantize(w: torch.Tensor, format: str = "nvfp4") -> Fp4Tensor:
+    """Quantise a matrix [N, K], or a stack [..., N, K] with one global scale for each matrix, on its own device.
+
+    NVFP4 gives ModelOpt's codes and scales, except that an all-zero matrix gives zeros and not NaN. MXFP4 follows
+    compressed-tensors' rule, and its global scale is 1. Scratch memory does not grow with the size of `w`.
+
+    Raises:
+        ValueError: K is not a whole number of blocks, or `w` holds NaN or inf.
+    """
+    spec = format_named(format)
+    if not isinstance(w, torch.Tensor) or w.dtype not in WEIGHT_DTYPES:
+        got = w.dtype if isinstance(w, torch.Tensor) else type(w).__name__
+        raise TypeError(f"w must be a bfloat16, float16, float32 or float64 tensor, got {got}")
+    if w.ndim < 2 or w.shape[-1] % spec.block:
+        raise ValueError(
+            f"w must be [..., N, K] with K a multiple of {spec.block} for {spec.name}, got {tuple(w.shape)}"
+        )
+
+    blocks = w.unflatten(-1, (w.shape[-1] // spec.block, spec.block))  # [..., N, K/block, block]
+    codes = w.new_empty((*blocks.shape[:-1], spec.block // 2), dtype=torch.uint8)
+    scales = w.new_empty(blocks.shape[:-1], dtype=torch.uint8)
+    pieces = list(_pieces(scales.shape, (_CPU_PIECE if w.is_cpu else _DEVICE_PIECE) // spec.block))
+
+    largest = w.new_zeros(w.shape[:-2], dtype=torch.float32)
+    for piece in pieces:
+        matrices = piece[:-2]
+        largest[matrices] = largest[matrices].maximum(blocks[piece].abs().amax((-3, -2, -1)).float())
+    if not w.is_meta and not largest.isfinite().all():
+        matrix = tuple((~largest.isfinite()).nonzero()[0].tolist())
+        where = f"matrix {matrix}" if matrix else "it"
+        raise ValueError(f"w must be finite in float32, but {where} holds NaN or inf")
+
+    global_scale = torch.ones_like(largest)
+    if spec is NVFP4:
+        global_scale = _one_if_zero(largest / largest.new_tensor(_CODE_MAX * _E4M3_MAX))
+    for piece in pieces:
+        values = blocks[piece].float()
+        block_max, matrix_scale = values.abs().amax(-1), global_scale[piece[:-2]][..., None, None]
+        block_scale = _e4m3_scales(block_max, matrix_scale) if spec is NVFP4 else _e8m0_scales(block_max)
+        step = _one_if_zero(block_scale.float() * matrix_scale)
+        scales[piece] = block_scale.view(torch.uint8)
+        codes[piece] = join_nibbles(_nearest_codes(values / step[..., None]))
+    return Fp4Tensor(codes.flatten(-2), scales.view(spec.scale_dtype), global_scale)
+
+
+def _pieces(shape: torch.Size, limit: int) -> Iterator[tuple[slice, ...]]:
+    """Boxes of at most `limit` elements that tile `shape`. Slicing never copies, whatever the strides."""
+    if 0 in shape:
+        return iter(())
+    steps = [max(1, limit // math.prod(shape[axis + 1 :])) for axis in range(len(shape))]
+    cuts = ([slice(at, at + step) for at in range(0, size, step)] for size, step in zip(shape, steps, strict=True))
+    return itertools.product(*cuts)
+
+
+def _one_if_zero(scale: torch.Tensor) -> torch.Tensor:
+    return torch.where(scale == 0, 1.0, scale)
+
+
+def _e4m3_scales(block_max: torch.Tensor, global_scale: torch.Tensor) -> torch.Tensor:
+    scale = _one_if_zero(block_max / (_CODE_MAX * global_scale))
+    return scale.clamp_(_E4M3_MIN, _E4M3_MAX).to(torch.float8_e4m3fn)
+
+
+def _e8m0_scales(block_max: torch.Tensor) -> torch.Tensor:
+    """2^(floor(log2(max)) - 2), doubled when the maximum's mantissa is 1.75 or more."""
+    # A quarter added to the mantissa carries into the exponent field from 1.75 on.
+    exponent = (block_max.view(torch.int32) + (1 << 21)) >> 23
+    return (exponent - 2).clamp_(0, _E8M0_MAX_BYTE).to(torch.uint8).view(torch.float8_e8m0fnu)
+
+
+def _nearest_codes(values: torch.Tensor) -> torch.Tensor:
+    """E2M1 codes with ties to even. A negative value keeps its sign even when it rounds to zero."""
+    size = values.abs().clamp_(max=_CODE_MAX)
+    # Codes are 0.5 apart up to 2, 1 apart up to 4 and then 2 apart: the least of three lines, each rounded.
+    index = (size * 2).round_().minimum(size.round().add_(2)).minimum((size * 0.5).round_().add_(4))
+    return index.to(torch.uint8) | (values < 0).to(torch.uint8) << 3
