@@ -84,8 +84,16 @@ class Fp4Tensor:
         blocks = values.unflatten(-1, (self.scales.shape[-1], _format_of(self.scales).block))
         return blocks.mul_(factors[..., None]).flatten(-2)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # Plain pickle cannot restore a float8 tensor, so the scales travel as bytes.
+        return _unpickle, (self.codes, self.scales.view(torch.uint8), self.global_scale, self.format)
+
     def __repr__(self) -> str:
         return f"Fp4Tensor({self.format}, shape={tuple(self.shape)}, device={self.device})"
+
+
+def _unpickle(codes: torch.Tensor, scale_bytes: torch.Tensor, global_scale: torch.Tensor, format: str) -> Fp4Tensor:
+    return Fp4Tensor(codes, scale_bytes.view(FORMATS[format].scale_dtype), global_scale)
 
 
 def _format_of(scales: torch.Tensor) -> Format:
