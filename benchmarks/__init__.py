@@ -1,0 +1,1 @@
+"""nibblemoe beside other libraries' kernels: `benchmarks.run` measures, and `benchmarks.report` writes it up."""
