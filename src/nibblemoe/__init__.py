@@ -1,7 +1,9 @@
 """Exact and fast 4-bit mixture-of-experts inference for PyTorch."""
 
 from nibblemoe import reference
+from nibblemoe.checkpoint import CheckpointError, load_experts
 from nibblemoe.formats import Fp4Tensor, quantize
+from nibblemoe.layers import Fp4Experts
 
 __version__ = "0.1.0"
-__all__ = ["Fp4Tensor", "quantize", "reference"]
+__all__ = ["CheckpointError", "Fp4Experts", "Fp4Tensor", "load_experts", "quantize", "reference"]

@@ -17,7 +17,7 @@ from nibblemoe.formats.tensor import Fp4Tensor
 WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 # Weights converted at a time, at about 20 bytes of scratch each: cache-sized on a CPU, launch-sized elsewhere.
-_CPU_PIECE = 1 << 18
+_CPU_PIECE = 1 << 16
 _DEVICE_PIECE = 1 << 22
 
 _CODE_MAX = MAGNITUDES[-1]

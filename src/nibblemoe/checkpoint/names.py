@@ -1,0 +1,71 @@
+"""Which tensors belong to a layer's routed experts, and what each one's name says."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+# The roots are those of language models: draft ("mtp.") and vision layers are numbered apart, and are left out.
+_EXPERT_TENSOR = re.compile(
+    r"(?:(?:model|language_model|backbone|thinker)\.)*layers\.(?P<layer>\d{1,9})\."
+    r"(?:(?:\w+\.)?experts\.(?!e_score_correction_bias$)|block_sparse_moe\.(?=(?:input|output)_linear\.))"
+)
+_ROLES = {
+    "gate_up_proj": "gate_up",
+    "input_linear": "gate_up",
+    "gate_proj": "gate",
+    "w1": "gate",
+    "up_proj": "up",
+    "w3": "up",
+    "down_proj": "down",
+    "w2": "down",
+    "output_linear": "down",
+}
+_TAIL = re.compile(rf"(?:(?P<expert>0|[1-9]\d{{0,8}})\.)?(?P<projection>{'|'.join(_ROLES)})(?:[._](?P<field>[a-z].*))?")
+
+
+@dataclass(frozen=True)
+class Name:
+    """<prefix>[<expert>.]<projection>[.<field>], where a fused tensor has no expert and may have "_" for the dot."""
+
+    prefix: str
+    expert: int | None
+    projection: str
+    field: str
+
+    @property
+    def role(self) -> str:
+        """One of "gate", "up", "down" and "gate_up"."""
+        return _ROLES[self.projection]
+
+    def __str__(self) -> str:
+        if self.expert is not None:
+            return f"{self.prefix}{self.expert}.{self.projection}.{self.field}"
+        if self.projection.endswith("_linear"):
+            return f"{self.prefix}{self.projection}.{self.field}"
+        return self.prefix + self.projection + ("" if self.field == "weight" else f"_{self.field}")
+
+
+def names_by_layer(names: Iterable[str]) -> dict[int, list[str]]:
+    """Every name under a layer's routed experts, understood or not, in order of layer."""
+    layers: dict[int, list[str]] = {}
+    for name in names:
+        if match := _EXPERT_TENSOR.match(name):
+            layers.setdefault(int(match["layer"]), []).append(name)
+    return dict(sorted(layers.items()))
+
+
+def parse_name(name: str) -> Name | None:
+    head = _EXPERT_TENSOR.match(name)
+    tail = head and _TAIL.fullmatch(name, head.end())
+    if not head or not tail:
+        return None
+    expert = None if tail["expert"] is None else int(tail["expert"])
+    return Name(head[0], expert, tail["projection"], tail["field"] or "weight")
+
+
+def usual_projection(role: str, like: str) -> str:
+    """The spelling of `role` that goes with the projection `like`."""
+    spellings = [projection for projection, its_role in _ROLES.items() if its_role == role]
+    return spellings[0] if like.endswith("_proj") else spellings[-1]

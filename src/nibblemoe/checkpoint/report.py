@@ -1,0 +1,118 @@
+"""A survey of a checkpoint: what its layers of experts are, and everything that would stop them loading."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from nibblemoe.checkpoint.config import ModelConfig, read_config
+from nibblemoe.checkpoint.dialects import FP8
+from nibblemoe.checkpoint.errors import CheckpointError
+from nibblemoe.checkpoint.files import TensorFiles
+from nibblemoe.checkpoint.layout import check_layer, find_layer
+from nibblemoe.checkpoint.names import names_by_layer
+from nibblemoe.checkpoint.read import check_expert
+from nibblemoe.checkpoint.source import open_source
+
+
+@dataclass
+class LayerReport:
+    """None stands for what could not be established."""
+
+    layer: int
+    dialect: str | None = None
+    format: str | None = None  # "nvfp4", "mxfp4", "fp8", or an unquantised dtype such as "bf16"
+    experts: int | None = None
+    hidden_size: int | None = None
+    inner_size: int | None = None
+    bytes: int | None = None
+    scales_checked: bool = False
+    ok: bool = False
+
+
+@dataclass
+class Report:
+    checkpoint: str
+    model_type: str | None = None
+    quant_method: str | None = None
+    activation: str | None = None
+    limit: float | None = None
+    alpha: float | None = None
+    gated: bool | None = None
+    weight_on_input: bool | None = None
+    layers: list[LayerReport] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+    @contextmanager
+    def noting_problems(self) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError as error:
+            if str(error) not in self.problems:
+                self.problems.append(str(error))
+
+
+def inspect_checkpoint(
+    checkpoint: str | os.PathLike[str], *, revision: str | None = None, download: bool = False
+) -> Report:
+    """Check every file's header, and every layer's names, shapes, scales and biases. Weights are not read.
+
+    Of a hub file that is not in the cache only the header is fetched, unless `download` is set. A layer reports its
+    first problem. Only a checkpoint that cannot be found at all raises.
+    """
+    source = open_source(checkpoint, revision)
+    report, config = Report(source.name), None
+    with report.noting_problems():
+        config = read_config(source)
+        report.model_type, report.quant_method = config.model_type, config.method
+        report.activation, report.limit = config.activation.name, config.activation.limit
+        report.alpha, report.gated = config.activation.alpha, config.family.gated
+        report.weight_on_input = config.family.weight_on_input
+    with report.noting_problems():
+        files = TensorFiles(source, download=download)
+        unsound = _check_files(report, files)
+        for index, names in names_by_layer(files.file_of).items():
+            report.layers.append(LayerReport(index))
+            if unsound.isdisjoint(files.file_of[name] for name in names):
+                with report.noting_problems():
+                    _survey_layer(report.layers[-1], files, names, config)
+        if all(layer.format == "fp8" for layer in report.layers):
+            cause = "no layer has FP4 experts: all are FP8" if report.layers else "no layer has routed experts"
+            raise CheckpointError(f"{source.where(files.listing)}: {cause}")
+    return report
+
+
+def _check_files(report: Report, files: TensorFiles) -> set[str]:
+    """Note the first problem of each file, and return the files that cannot be opened."""
+    names_in: dict[str, list[str]] = {}
+    for name, file in files.file_of.items():
+        names_in.setdefault(file, []).append(name)
+    unsound = set(names_in)
+    for file, names in sorted(names_in.items()):
+        with report.noting_problems():
+            files.header(file, names[0])
+            unsound.remove(file)
+            for name in names:
+                files.entry(name)
+    return unsound
+
+
+def _survey_layer(report: LayerReport, files: TensorFiles, names: list[str], config: ModelConfig | None) -> None:
+    layer = find_layer(files, report.layer, names)
+    dialect, entries = layer.dialect, layer.names.values()
+    report.dialect, report.bytes = dialect.name, sum(entry.nbytes for entry in entries)
+    if dialect is FP8:  # rightly there in a mixed-precision checkpoint, though we cannot run it
+        report.format, report.ok = "fp8", True
+        return
+    report.format = dialect.format.name if dialect.format else layer.sample.dtype.lower()
+    if config is None:
+        return
+    layout = check_layer(layer, config)
+    report.experts, report.hidden_size, report.inner_size = layout.experts, layout.hidden, layout.inner
+    if all(entry.path for entry in entries):
+        for expert in range(layout.experts):
+            check_expert(layout, expert)
+        report.scales_checked = True
+    report.ok = True
