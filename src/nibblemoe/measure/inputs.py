@@ -100,13 +100,17 @@ def random_calls(
     skewed:  `top_k` of the experts take half of all ids.
     remote:  7 of 8 ids belong to other ranks, and are -1.
     """
+    check_routing(shape, routing)
+    generator = torch.Generator(device).manual_seed(seed)
+    x = torch.randn(tokens, shape.hidden, generator=generator, device=device).to(dtype)
+    return [Call(x, *_route(shape, tokens, routing, generator)) for _ in range(count)]
+
+
+def check_routing(shape: Shape, routing: str) -> None:
     if routing not in ROUTINGS:
         raise ValueError(f"routing must be one of {', '.join(ROUTINGS)}, got {routing!r}")
     if routing == "skewed" and shape.experts <= 2 * shape.top_k:
         raise ValueError(f"skewed routing needs more than 2 * top_k = {2 * shape.top_k} experts, got {shape.experts}")
-    generator = torch.Generator(device).manual_seed(seed)
-    x = torch.randn(tokens, shape.hidden, generator=generator, device=device).to(dtype)
-    return [Call(x, *_route(shape, tokens, routing, generator)) for _ in range(count)]
 
 
 def _route(shape: Shape, tokens: int, routing: str, generator: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:

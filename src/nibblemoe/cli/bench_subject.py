@@ -1,0 +1,96 @@
+"""The layer that `nibblemoe bench` runs: random weights of some shape, or one layer of a checkpoint."""
+
+import functools
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nibblemoe import reference
+from nibblemoe.checkpoint import load_experts
+from nibblemoe.checkpoint.dialects import FP8
+from nibblemoe.checkpoint.files import TensorFiles
+from nibblemoe.checkpoint.layout import find_layer
+from nibblemoe.checkpoint.names import names_by_layer
+from nibblemoe.checkpoint.source import CONFIG, Folder, open_source
+from nibblemoe.layers.experts import Fp4Experts, reference_output
+from nibblemoe.measure.inputs import random_weights
+from nibblemoe.measure.layer import Reference
+from nibblemoe.measure.shapes import Shape
+
+_TOP_K_KEYS = ("num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_top_k", "moe_topk", "moe_k")
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    shape: Shape
+    layer: Fp4Experts
+    reference: Reference
+
+
+def random_subject(name: str, shape: Shape, device: torch.device, seed: int, **options: Any) -> Subject:
+    check_memory(2 * shape.layer_bytes, device, "this layer and the reference's copy of it")
+    arguments = random_weights(shape, device, seed).arguments()
+    layer = Fp4Experts(**arguments, **options)
+    if layer.precision == "w4a16":  # from the weights as they were before the layer packed them
+        return Subject(name, shape, layer, functools.partial(reference.fp4_experts, **arguments))
+    return Subject(name, shape, layer, functools.partial(reference_output, layer))
+
+
+def checkpoint_subject(
+    checkpoint: str,
+    index: int | None,
+    device: torch.device,
+    *,
+    revision: str | None,
+    format: str | None,
+    top_k: int | None,
+    **options: Any,
+) -> Subject:
+    """Layer `index`, or the first that can be loaded. 16-bit experts are quantised to `format`, or else to NVFP4."""
+    source = open_source(checkpoint, revision)
+    files = TensorFiles(source, download=False)
+    names = names_by_layer(files.file_of)
+    if index is None:
+        loadable = (each for each in names if find_layer(files, each, names[each]).dialect is not FP8)
+        index = next(loadable, min(names, default=0))
+    unquantised = index in names and find_layer(files, index, names[index]).dialect.format is None
+    quantize = format or ("nvfp4" if unquantised else None)
+    layer = load_experts(checkpoint, index, device, quantize=quantize, revision=revision, **options)
+    keys = layer.state_dict().keys()
+    shape = Shape(
+        layer.hidden_size,
+        layer.inner_size,
+        layer.num_experts,
+        top_k or _configured_top_k(source),
+        layer.format,
+        layer.activation,
+        biases=any(key.endswith(".bias") for key in keys),
+        gated="gate.codes" in keys,
+    )
+    name = f"{checkpoint}, layer {index}" + ", quantised on load" * unquantised
+    return Subject(name, shape, layer, functools.partial(reference_output, layer))
+
+
+def _configured_top_k(source: Folder) -> int:
+    config = source.read_json(CONFIG) or {}
+    for section in "thinker_config", "text_config":
+        config = config.get(section) or config
+    for key in _TOP_K_KEYS:
+        if type(config.get(key)) is int:
+            return config[key]
+    raise ValueError(f"{source.where(CONFIG)} does not say how many experts a token uses; pass --top-k")
+
+
+def check_memory(size: int, device: torch.device, what: str) -> None:
+    """Refuse what cannot fit. On the CPU the system would otherwise kill the process without a word."""
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    elif hasattr(os, "sysconf"):
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        return  # Windows refuses the allocation itself
+    if size > memory:
+        raise ValueError(f"{what} need {size / 1e9:.1f} GB, and {device} has {memory / 1e9:.1f} GB")
