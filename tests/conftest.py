@@ -1,6 +1,17 @@
 import pytest
 import torch
 
+from nibblemoe.kernels import plan
+
+pytest.register_assert_rewrite("tests.builders")
+
+FORCED = {
+    "direct": lambda layer, tokens, top_k, arch, fp16: plan.direct(layer, tokens, top_k),
+    "gemv": lambda layer, tokens, top_k, arch, fp16: plan.gemv(layer, tokens, top_k),
+    "wgmma": lambda layer, tokens, top_k, arch, fp16: plan.large(layer, arch, fp16),
+    "mma": lambda layer, tokens, top_k, arch, fp16: plan.Mma(),
+}
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
@@ -12,3 +23,14 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in FORCED)])
+def backend(request, monkeypatch):
+    """A device. On the GPU, every call takes one family of kernels whatever its size."""
+    if request.param == "cpu":
+        return "cpu"
+    if request.param == "wgmma" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.setattr(plan, "choose", FORCED[request.param])
+    return "cuda"

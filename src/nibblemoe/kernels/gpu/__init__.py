@@ -1,0 +1,1 @@
+"""Triton and Gluon kernels. `experts` strings them together into a layer."""

@@ -1,0 +1,216 @@
+"""A layer on the GPU: the launches and the scratch memory of each plan.
+
+    direct   up, then down with the combine inside it
+    sorted   [count,] sort, up, down, combine
+
+Values between the kernels are bfloat16 whatever the input is, since float16 would overflow on ordinary models.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import torch
+
+from nibblemoe.kernels import plan as plans
+from nibblemoe.kernels.gpu import combine, gemv, mma, sort, wgmma
+from nibblemoe.kernels.gpu.launch import Launch, Launcher, has_dependent_launch
+from nibblemoe.kernels.gpu.product import Product
+from nibblemoe.kernels.plan import Direct, Gemv, Mma, Plan, Wgmma
+from nibblemoe.kernels.records import GROUP_ROWS, STEP_COLUMNS, padded
+from nibblemoe.kernels.spec import LayerSpec, Packed
+
+_SMALL_CHUNK, _CHUNK = 256, 1024  # pairs that one program sorts
+
+launcher = cache(Launcher)
+
+
+class Call(NamedTuple):
+    """At most `tokens_at_once` tokens, with x in 16-byte aligned rows and the rest contiguous."""
+
+    layer: LayerSpec
+    x: torch.Tensor
+    ids: torch.Tensor
+    weights: torch.Tensor
+    up: Packed
+    down: Packed
+    out: torch.Tensor
+
+
+def run_experts(
+    layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed, down: Packed
+) -> torch.Tensor:
+    index = x.get_device()
+    if index != torch.cuda.current_device():
+        with torch.cuda.device(index):
+            return run_experts(layer, x, ids, weights, up, down)
+    out = x.new_empty(x.shape)
+    tokens, top_k = ids.shape
+    most = plans.tokens_at_once(layer, top_k)
+    if tokens > most:
+        for part in zip(*(tensor.tensor_split(-(-tokens // most)) for tensor in (x, ids, weights, out)), strict=True):
+            _run_part(launcher(index), layer, *part[:3], up, down, part[3])
+    elif tokens:
+        _run_part(launcher(index), layer, x, ids, weights, up, down, out)
+    return out
+
+
+def _run_part(
+    gpu: Launcher, layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor,
+    up: Packed, down: Packed, out: torch.Tensor,
+) -> None:  # fmt: skip
+    row_stride, column_stride = x.stride()
+    if column_stride != 1 or row_stride % 8 or row_stride >> 34 or x.data_ptr() % 16:
+        x = x.new_empty(x.shape).copy_(x)
+    call = Call(layer, x, ids.contiguous(), weights.contiguous(), up, down, out)
+    plan = plans.choose(layer, *ids.shape, gpu.arch, x.dtype == torch.float16)
+    gpu.run(launches(call, plan, gpu.arch, gpu.processors))
+
+
+def warm_up(
+    layer: LayerSpec, up: Packed, down: Packed, max_tokens: int, top_ks: Iterable[int], dtype: torch.dtype
+) -> None:
+    with torch.cuda.device(up.weights.device):
+        gpu = launcher(up.weights.get_device())
+        gpu.prepare(
+            launch
+            for top_k in top_ks
+            for ids_dtype in (torch.int32, torch.int64)
+            for weights_dtype in (torch.float32, dtype)
+            for launch in possible_launches(
+                layer, up, down, max_tokens, top_k, (dtype, ids_dtype, weights_dtype), gpu.arch
+            )
+        )
+
+
+def possible_launches(
+    layer: LayerSpec, up: Packed, down: Packed, max_tokens: int, top_k: int, dtypes: tuple[torch.dtype, ...], arch: int
+) -> Iterator[Launch]:
+    """On meta tensors, a launch of every binary that calls with these dtypes of x, ids and weights can need."""
+    seen = set()
+    for tokens in range(1, min(max_tokens, plans.tokens_at_once(layer, top_k)) + 1):
+        plan = plans.choose(layer, tokens, top_k, arch, dtypes[0] == torch.float16)
+        if (key := (plan, tokens * top_k > _SMALL_CHUNK, tokens * top_k > _CHUNK)) not in seen:
+            seen.add(key)
+            shapes = (tokens, layer.hidden), (tokens, top_k), (tokens, top_k)
+            x, ids, weights = (torch.empty(s, dtype=d, device="meta") for s, d in zip(shapes, dtypes, strict=True))
+            yield from launches(Call(layer, x, ids, weights, up, down, x), plan, arch, 1)
+
+
+def launches(call: Call, plan: Plan, arch: int, processors: int) -> list[Launch]:
+    """Allocate the call's scratch memory and list its launches."""
+    chained = has_dependent_launch(arch)
+    return _direct(call, plan, chained) if isinstance(plan, Direct) else _sorted(call, plan, chained, processors)
+
+
+class _Side(NamedTuple):
+    """One of the two products, in padded sizes."""
+
+    product: Product
+    rows: int
+    columns: int
+
+
+@lru_cache(maxsize=1024)
+def _sides(layer: LayerSpec) -> tuple[_Side, _Side]:
+    block, hidden, inner = layer.up.format.block, padded(layer.hidden), padded(layer.inner)
+    up = _Side(Product(block, layer.wide_up, layer.gated, layer.activation), inner * layer.up.matrices, hidden)
+    return up, _Side(Product(block, layer.wide_down, False, None), hidden, inner)
+
+
+def _direct(call: Call, plan: Direct, chained: bool) -> list[Launch]:
+    layer, x, ids, weights, up, down, out = call
+    (tokens, top_k), (first, second) = ids.shape, _sides(layer)
+    inner = x.new_empty((tokens * top_k, second.columns), dtype=torch.bfloat16)
+    before, after = (weights, None) if layer.weight_on_input else (None, weights)
+    return [
+        Launch(
+            gemv.direct_up,
+            (first.rows // (16 * plan.up.tiles), tokens * top_k, 1),
+            plan.up.split,
+            (x, *up, ids, before, inner, layer.experts, top_k, x.stride(0) // 8),
+            (first.rows, layer.hidden, first.product, plan.up, chained),
+        ),
+        Launch(
+            gemv.direct_down,
+            (second.rows // (16 * plan.down.tiles), tokens, 1),
+            plan.down.split << (top_k - 1).bit_length(),
+            (inner, *down, ids, after, out, layer.experts, top_k, layer.hidden),
+            (second.rows, second.columns, second.product, plan.down, chained),
+        ),
+    ]
+
+
+class _Order(NamedTuple):
+    """What the sort writes; see `sort`."""
+
+    sources: torch.Tensor
+    input_weights: torch.Tensor | None
+    places: torch.Tensor
+    tiles: torch.Tensor
+    x_copy: torch.Tensor | None
+
+
+def _sort(call: Call, tiling: sort.Tiling, copy_x: bool, chained: bool) -> tuple[list[Launch], _Order]:
+    layer, x, ids = call.layer, call.x, call.ids
+    (tokens, top_k), pairs, width = ids.shape, ids.numel(), padded(layer.hidden)
+    capacity = min(pairs, layer.experts + pairs // tiling.width)
+    order = _Order(
+        x.new_empty(pairs, dtype=torch.int32),
+        x.new_empty(pairs, dtype=torch.float32) if layer.weight_on_input else None,
+        x.new_empty(pairs, dtype=torch.int32),
+        x.new_empty(capacity, dtype=torch.int64),
+        x.new_empty((tokens, width)) if copy_x else None,
+    )
+    bins = max(32, 1 << (layer.experts - 1).bit_length())
+    chunk = _SMALL_CHUNK if pairs <= _SMALL_CHUNK else _CHUNK
+    chunks = -(-pairs // chunk)
+    copies = -(-tokens // sort.COPY_TOKENS) * -(-width // sort.COPY_COLUMNS) if copy_x else 0
+    counts = x.new_empty((chunks, bins), dtype=torch.int32) if chunks > 1 else None
+    sizes = tokens, top_k, layer.experts, capacity, x.stride(0) // 8, layer.hidden // 16
+    sorting = Launch(
+        sort.sort_pairs,
+        (1 + chunks + copies, 1, 1),
+        sort.WARPS,
+        (ids, call.weights if layer.weight_on_input else None, counts, x if copy_x else None, *order, *sizes),
+        (bins, chunk, tiling, sort.COPY_TOKENS, sort.COPY_COLUMNS, chained),
+    )
+    if counts is None:
+        return [sorting], order
+    arguments = ids, counts, pairs, layer.experts
+    return [Launch(sort.count_pairs, (chunks, 1, 1), sort.WARPS, arguments, (bins, chunk, chained)), sorting], order
+
+
+def _sorted(call: Call, plan: Gemv | Wgmma | Mma, chained: bool, processors: int) -> list[Launch]:
+    layer, x, (tokens, top_k) = call.layer, call.x, call.ids.shape
+    if isinstance(plan, Wgmma):
+        tiling = sort.Tiling(plan.widths[-1], plan.unit)
+    else:
+        tiling = sort.Tiling(*[gemv.WIDTH if isinstance(plan, Gemv) else plan.width] * 2)
+    result, order = _sort(call, tiling, not isinstance(plan, Gemv), chained)
+    capacity = order.tiles.shape[0]
+    source = x if order.x_copy is None else order.x_copy
+    gather: tuple[torch.Tensor | None, ...] = order.sources, order.input_weights
+    for side, packed in zip(_sides(layer), (call.up, call.down), strict=True):
+        target = x.new_empty((tokens * top_k, side.rows // side.product.matrices), dtype=torch.bfloat16)
+        tensors = source, *packed, *gather, order.tiles, target
+        groups, steps = side.rows // GROUP_ROWS, side.columns // STEP_COLUMNS
+        if isinstance(plan, Gemv):
+            stream = plan.up if packed is call.up else plan.down
+            grid = side.rows // (16 * stream.tiles), capacity, 1
+            constants = side.rows, source.shape[1], side.product, stream, chained
+            result.append(Launch(gemv.sorted_gemv, grid, stream.split, (*tensors, source.stride(0) // 8), constants))
+        elif isinstance(plan, Wgmma):
+            grid = min(processors, capacity * -(-groups // wgmma.GROUPS)), 1, 1
+            arguments = *tensors, groups, steps, capacity
+            result.append(Launch(wgmma.wgmma_gemm, grid, wgmma.WARPS, arguments, (side.product, plan)))
+        else:
+            grid = -(-groups // mma.GROUPS), capacity, 1
+            arguments = *tensors, groups, steps
+            result.append(Launch(mma.mma_gemm, grid, mma.WARPS, arguments, (side.product, plan.width, chained)))
+        source, gather = target, (None, None)
+    grid = tokens * -(-layer.hidden // combine.COLUMNS), 1, 1
+    arguments = source, order.places, None if layer.weight_on_input else call.weights, call.out, layer.hidden // 16
+    return [*result, Launch(combine.combine, grid, combine.WARPS, arguments, (top_k, combine.COLUMNS, chained))]

@@ -1,0 +1,105 @@
+"""Compiling and launching kernels.
+
+A kernel is compiled for the types of its arguments and for its constants, never for the value of a size. So the
+number of compilations does not grow with the batches seen, and launches built on meta tensors compile the very
+binaries that will run, for any architecture and without a GPU.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.runtime import driver
+
+_POINTERS = {
+    torch.bfloat16: "*bf16",
+    torch.float16: "*fp16",
+    torch.float32: "*fp32",
+    torch.float8_e4m3fn: "*fp8e4nv",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+}
+_UNALIGNED = ("ids", "routing_weights")  # every other pointer is a multiple of 16 bytes
+
+
+class Launch(NamedTuple):
+    """One kernel call. The kernel's parameters are `arguments` (tensors, 32-bit ints or None), then `constants`."""
+
+    kernel: Any
+    grid: tuple[int, int, int]
+    warps: int
+    arguments: tuple[Any, ...]
+    constants: tuple[Any, ...]
+
+    def variant(self) -> tuple[Any, ...]:
+        """Equal for launches that share a binary."""
+        types = [getattr(argument, "dtype", argument is None) for argument in self.arguments]
+        return id(self.kernel), self.warps, self.constants, *types
+
+
+def has_dependent_launch(arch: int) -> bool:
+    return arch >= 90
+
+
+def compile_launch(launch: Launch, arch: int) -> Any:
+    names = launch.kernel.arg_names
+    constants = dict(zip(names[len(launch.arguments) :], launch.constants, strict=True))
+    signature, alignment = dict.fromkeys(names, "constexpr"), {}
+    for index, (name, argument) in enumerate(zip(names, launch.arguments, strict=False)):
+        if argument is None:
+            constants[name] = None
+        elif isinstance(argument, int):
+            signature[name] = "i32"
+        else:
+            signature[name] = _POINTERS[argument.dtype]
+            if name not in _UNALIGNED:
+                alignment[index,] = [["tt.divisibility", 16]]
+    source = (GluonASTSource if launch.kernel.is_gluon() else ASTSource)(launch.kernel, signature, constants, alignment)
+    options = {"num_warps": launch.warps, "launch_pdl": has_dependent_launch(arch)}
+    return triton.compile(source, GPUTarget("cuda", arch, 32), options)
+
+
+class Launcher:
+    """The binaries loaded on one GPU, which must be the current device whenever a method is called."""
+
+    def __init__(self, index: int):
+        properties = torch.cuda.get_device_properties(index)
+        self.index = index
+        self._current_stream = driver.active.get_current_stream
+        self.arch = 10 * properties.major + properties.minor
+        self.processors = properties.multi_processor_count
+        self.binaries: dict[tuple[Any, ...], Any] = {}
+
+    def prepare(self, launches: Iterable[Launch]) -> None:
+        """Compile what is missing, side by side: the compiler and ptxas run outside the interpreter's lock."""
+        missing = {variant: launch for launch in launches if (variant := launch.variant()) not in self.binaries}
+        if not missing:
+            return
+        with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
+            self.binaries.update(zip(missing, pool.map(self._load, missing.values()), strict=True))
+
+    def _load(self, launch: Launch) -> Any:
+        binary = compile_launch(launch, self.arch)
+        torch.cuda.set_device(self.index)
+        binary[launch.grid]  # loads the module and builds its launcher
+        return binary
+
+    def run(self, launches: list[Launch]) -> None:
+        try:
+            binaries = [self.binaries[launch.variant()] for launch in launches]
+        except KeyError:
+            binaries = []
+        if not binaries:
+            self.prepare(launches)
+            binaries = [self.binaries[launch.variant()] for launch in launches]
+        stream = self._current_stream(self.index)
+        for binary, launch in zip(binaries, launches, strict=True):
+            binary[launch.grid](*launch.arguments, *launch.constants, stream=stream)

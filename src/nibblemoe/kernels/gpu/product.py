@@ -1,0 +1,171 @@
+"""What every product kernel shares: decoding a tile of weights, and turning sums into outputs.
+
+See `kernels.records` for the layout. Weights are the tensor cores' A operand and pairs are the N dimension, so a
+lone token wastes 7 of 8 columns and not 15 of 16 rows.
+"""
+
+from dataclasses import dataclass
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from nibblemoe.formats.activation import Activation
+from nibblemoe.kernels import records
+
+CODE_WORDS = gl.constexpr(records.CODE_WORDS)
+
+
+@dataclass(frozen=True)
+class Product:
+    """The compile-time description of one product."""
+
+    block: int
+    wide: bool
+    gated: bool
+    activation: Activation | None  # None for the down product
+
+    @property
+    def record(self) -> int:
+        return records.record_words(self.block)
+
+    @property
+    def lanes_per_scale(self) -> int:
+        return self.block // 16
+
+    @property
+    def matrices(self) -> int:
+        return 2 if self.gated else 1
+
+
+# A code's three magnitude bits, put where a float's exponent meets its mantissa, read as its value times a power of
+# two (0.5 as a subnormal, so nothing here may flush). For bfloat16 those are bits 6 to 8, and the four pairs of a word
+# are placed so that ten integer operations reach them:
+#
+#     bit     15 14 13 12   11 10  9    8  7  6    5  4  3    2  1  0
+#     pair     0  3  2  1    3  3  3    0  0  0    1  1  1    2  2  2
+#             ---signs---   ---------------magnitudes----------------
+_TO_BFLOAT16 = """
+and.b32 p0, $8, 0x81C081C0;
+shl.b32 p1, $8, 3; and.b32 p1, p1, 0x81C081C0;
+and.b32 p2, $8, 0x20072007; mul.lo.u32 p2, p2, 68; and.b32 p2, p2, 0x81C081C0;
+shr.u32 p3, $8, 3; and.b32 p3, p3, 0x09C009C0; mul.lo.u32 p3, p3, 17; and.b32 p3, p3, 0x81C081C0;
+"""
+_TO_FLOAT16 = """
+and.b32 p0, $8, 0x81C081C0; mul.lo.u32 p0, p0, 9; and.b32 p0, p0, 0x8E008E00;
+and.b32 p1, $8, 0x10381038; mul.lo.u32 p1, p1, 72; and.b32 p1, p1, 0x8E008E00;
+and.b32 p2, $8, 0x20072007; mul.lo.u32 p2, p2, 516; and.b32 p2, p2, 0x8E008E00;
+and.b32 p3, $8, 0x40004000; and.b32 one, $8, 0x0E000E00; mad.lo.u32 p3, p3, 2, one;
+"""
+
+
+@gluon.constexpr_function
+def _codes_asm(float16: bool, wide: bool) -> str:
+    """Word $8 times scale $9 to eight weights. A wide scale is the true one, so the codes are made true first."""
+    kind = "f16x2" if float16 else "bf16x2"
+    lines = ["{ .reg .b32 p<4>, zero, one;", _TO_FLOAT16 if float16 else _TO_BFLOAT16]
+    lines.append("mov.b32 zero, 0x80008000; mov.b32 one, 0x7E807E80;")
+    for pair in range(4):
+        for factor in ["one", "$9"] if wide else ["$9"]:
+            lines.append(f"fma.rn.{kind} p{pair}, p{pair}, {factor}, zero;")
+        lines.append(f"mov.b32 {{${2 * pair}, ${2 * pair + 1}}}, p{pair};")
+    return "\n".join([*lines, "}"])
+
+
+@gluon.constexpr_function
+def _scale_asm(float16: bool, wide: bool) -> str:
+    """The byte of $1 that selector $2 picks, as a pair of equal 16-bit floats."""
+    if wide:  # E8M0, whose byte 0 is a subnormal
+        return "prmt.b32 $0, $1, 0, $2; shl.b32 $0, $0, 7; max.u32 $0, $0, 0x00400040;"
+    return "prmt.b32 $0, $1, 0, $2; " + ("shl.b32 $0, $0, 7;" if float16 else "mad.lo.u32 $0, $0, 16, 0x70007000;")
+
+
+@gluon.jit
+def decode(words: gl.tensor, scales: gl.tensor, tile: gl.tensor, dtype: gl.constexpr, P: gl.constexpr) -> gl.tensor:
+    """Words [R, 128] of this tile and scale words [R, 32] to exact weights [R, g, t, half, 16], within each lane."""
+    R: gl.constexpr = words.shape[0]
+    FLOAT16: gl.constexpr = dtype == gl.float16 and not P.wide
+    kind: gl.constexpr = gl.float16 if FLOAT16 else gl.bfloat16
+    selector = gl.zeros_like(scales) + (0x4040 + 0x0202 * tile)
+    upper = gl.inline_asm_elementwise(_scale_asm(FLOAT16, P.wide), "=r,r,r", [scales, selector], gl.int32, True, 1)
+    selector += 0x0101
+    lower = gl.inline_asm_elementwise(_scale_asm(FLOAT16, P.wide), "=r,r,r", [scales, selector], gl.int32, True, 1)
+    scale = gl.join(upper, lower)
+    scale = gl.convert_layout(gl.join(scale, scale).reshape(R, 128), words.type.layout, assert_trivial=True)
+    v0, v1, v2, v3, v4, v5, v6, v7 = gl.inline_asm_elementwise(
+        _codes_asm(FLOAT16, P.wide), "=h,=h,=h,=h,=h,=h,=h,=h,r,r", [words, scale],
+        (gl.int16, gl.int16, gl.int16, gl.int16, gl.int16, gl.int16, gl.int16, gl.int16), True, 1,
+    )  # fmt: skip
+    even = gl.join(gl.join(v0, v4), gl.join(v2, v6))
+    odd = gl.join(gl.join(v1, v5), gl.join(v3, v7))
+    return gl.join(even, odd).reshape(R, 8, 4, 2, 16).to(kind, bitcast=True)
+
+
+@gluon.jit
+def mma(weights: gl.tensor, x: gl.tensor, sums: gl.tensor) -> gl.tensor:
+    """sums + weights @ x by mma.sync. Wide weights need bfloat16, so they take float16 x as two exact parts."""
+    if weights.dtype != x.dtype:
+        high = x.to(gl.float32).to(gl.bfloat16)
+        sums = gl.nvidia.ampere.mma_v2(weights, (x.to(gl.float32) - high.to(gl.float32)).to(gl.bfloat16), sums)
+        return gl.nvidia.ampere.mma_v2(weights, high, sums)
+    else:
+        return gl.nvidia.ampere.mma_v2(weights, x, sums)
+
+
+@gluon.jit
+def load_factors(factors: gl.tensor, expert: gl.tensor, P: gl.constexpr) -> gl.tuple:
+    """The factors of a tile's first and second eight rows."""
+    first = gl.load(factors + expert * P.matrices)
+    return first, gl.load(factors + expert * 2 + 1) if P.gated else first
+
+
+@gluon.jit
+def finish(
+    sums: gl.tensor, factors: gl.tuple, input_weights: gl.tensor, bias: gl.tensor, first_row: gl.tensor, P: gl.constexpr
+) -> gl.tensor:
+    """Sums [stored rows, pairs] to outputs, half as many rows if gated. Weights [pairs] and bias may be None."""
+    R: gl.constexpr = sums.shape[0]
+    PAIRS: gl.constexpr = sums.shape[1]
+    row = gl.arange(0, R, gl.SliceLayout(1, sums.type.layout))
+    sums *= gl.where(row & 8 == 0, factors[0], factors[1])[:, None]
+    if input_weights is not None:
+        sums *= input_weights[None, :]
+    if bias is not None:
+        sums += gl.load(bias + first_row + row)[:, None]
+    if P.gated:
+        gate, up = gl.split(sums.reshape(R // 16, 2, 8, PAIRS).permute(0, 2, 3, 1))
+        return _gated(gate, up, gl.constexpr(P.activation)).reshape(R // 2, PAIRS)
+    elif P.activation is not None:
+        return _activate(sums, gl.constexpr(P.activation))
+    else:
+        return sums
+
+
+@gluon.jit
+def _gated(gate: gl.tensor, up: gl.tensor, A: gl.constexpr) -> gl.tensor:
+    if A.limit is not None:  # written so that NaN passes through
+        gate = gl.where(gate > A.limit, A.limit, gate)
+        up = gl.where(up > A.limit, A.limit, gl.where(up < -A.limit, -A.limit, up))
+    if A.name == "swiglu_oai":
+        return gate * _sigmoid(gate, A.alpha) * (up + 1.0)
+    else:
+        return _activate(gate, A) * up
+
+
+@gluon.jit
+def _activate(x: gl.tensor, A: gl.constexpr) -> gl.tensor:
+    if A.name == "silu":
+        return x * _sigmoid(x, 1.0)
+    elif A.name == "gelu_tanh":
+        return x * _sigmoid(x + 0.044715 * x * x * x, 1.5957691216057308)  # (1 + tanh z) / 2 is sigmoid(2 z)
+    elif A.name == "gelu":
+        return 0.5 * x * (1.0 + gl.erf(x * 0.7071067811865476))
+    else:
+        gl.static_assert(A.name == "relu2")
+        return gl.where(x < 0, 0.0, x * x)
+
+
+@gluon.jit
+def _sigmoid(x: gl.tensor, SLOPE: gl.constexpr) -> gl.tensor:
+    """sigmoid(SLOPE x), to a few units in float32's last place."""
+    asm: gl.constexpr = "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;"
+    return gl.inline_asm_elementwise(asm, "=f,f", [x * (-1.4426950408889634 * SLOPE)], gl.float32, True, 1)

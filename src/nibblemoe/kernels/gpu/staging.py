@@ -1,0 +1,109 @@
+"""What the large-batch kernels share: weights and tokens pass through shared memory, and four warps compute 128 rows.
+
+Warp w takes record w of each step, so it holds two tiles of sums, and writes its results straight from registers.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+
+from nibblemoe.kernels.gpu.product import CODE_WORDS, decode, finish
+
+copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+TOKEN_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+_WORDS = gl.constexpr(gl.BlockedLayout([1, 4], [1, 32], [4, 1], [1, 0]))
+
+
+@gluon.jit
+def axes(ROWS: gl.constexpr, COLUMNS: gl.constexpr, layout: gl.constexpr) -> gl.tuple:
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, layout))
+    return rows[:, None], gl.arange(0, COLUMNS, gl.SliceLayout(0, layout))[None, :]
+
+
+@gluon.jit
+def opaque(value: gl.tensor) -> gl.tensor:
+    """Stops the optimiser from computing what follows from `value` ahead of a loop, in registers that are not free."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, False, 1)
+
+
+@gluon.jit
+def allocate_records(STAGES: gl.constexpr, GROUPS: gl.constexpr, P: gl.constexpr) -> gl.tuple:
+    return (
+        gl.allocate_shared_memory(gl.int32, [STAGES, GROUPS, CODE_WORDS], PLAIN),
+        gl.allocate_shared_memory(gl.int32, [STAGES, GROUPS, 32 // P.lanes_per_scale], PLAIN),
+    )
+
+
+@gluon.constexpr_function
+def _scale_copy_layout(groups: int, words: int) -> gl.BlockedLayout:
+    each = max(1, groups * words // 128)
+    return gl.BlockedLayout([1, each], [32 * each // words, words // each], [4, 1], [1, 0])
+
+
+@gluon.jit
+def record_pointers(
+    weights: gl.tensor, expert: gl.tensor, first: gl.tensor, groups: gl.tensor, steps: gl.tensor,
+    GROUPS: gl.constexpr, P: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """The first step's codes and scales of row groups `first` and on. The last group stands in for those after it."""
+    WORDS: gl.constexpr = 32 // P.lanes_per_scale
+    base = weights + (expert * groups + first).to(gl.int64) * steps * P.record
+    group, word = axes(GROUPS, CODE_WORDS, _WORDS)
+    codes = base + (gl.minimum(group, groups - 1 - first) * steps * P.record + word)
+    group, word = axes(GROUPS, WORDS, _scale_copy_layout(GROUPS, WORDS))
+    return codes, base + (gl.minimum(group, groups - 1 - first) * steps * P.record + CODE_WORDS + word)
+
+
+@gluon.jit
+def load_records(codes: gl.shared_memory_descriptor, scales: gl.shared_memory_descriptor, P: gl.constexpr) -> gl.tuple:
+    """Four records in shared memory to each warp's two tiles of words, and its scale words."""
+    first, second = gl.split(codes.load(_WORDS).reshape(4, 2, 128).permute(0, 2, 1))
+    SHARE: gl.constexpr = P.lanes_per_scale
+    lanes: gl.constexpr = gl.BlockedLayout([1, 1, 1], [1, 32 // SHARE, SHARE], [4, 1, 1], [2, 1, 0])
+    words = scales.load(gl.SliceLayout(2, lanes))[:, :, None]
+    return first, second, words.broadcast_to(4, 32 // SHARE, SHARE).reshape(4, 32)
+
+
+@gluon.jit
+def operand(
+    records: gl.tuple, TILE: gl.constexpr, dtype: gl.constexpr, layout: gl.constexpr, P: gl.constexpr
+) -> gl.tensor:
+    """One tile of each warp as the A operand [64, 64] of a product whose sums have `layout`."""
+    a = decode(records[TILE], records[2], TILE, dtype, P).reshape(4, 8, 4, 2, 8, 2).permute(0, 3, 1, 4, 2, 5)
+    return gl.convert_layout(a.reshape(64, 64), gl.DotOperandLayout(0, layout, 2), assert_trivial=True)
+
+
+@gluon.constexpr_function
+def _output_layout(pairs: int, each: int) -> gl.DistributedLinearLayout:
+    """[pairs, 32 each]: a lane holds `each` adjacent outputs of a pair."""
+    registers = [[0, 1 << bit] for bit in range(each.bit_length() - 1)]
+    registers += [[1, 0]] + [[1 << bit, 0] for bit in range(3, pairs.bit_length() - 1)]
+    lanes = [[2, 0], [4, 0], [0, each], [0, 2 * each], [0, 4 * each]]
+    return gl.DistributedLinearLayout(registers, lanes, [[0, 8 * each], [0, 16 * each]], [], [pairs, 32 * each])
+
+
+@gluon.jit
+def store_sums(
+    sums0: gl.tensor, sums1: gl.tensor, target: gl.tuple, factors: gl.tuple, expert: gl.tensor, group: gl.tensor,
+    first: gl.tensor, pairs: gl.tensor, P: gl.constexpr,
+) -> None:  # fmt: skip
+    """Finish the sums [64, width] of both tiles of row groups `group` and on, for `pairs` places from `first`."""
+    out, bias, input_weights, groups = target
+    WIDTH: gl.constexpr = sums0.shape[1]
+    EACH: gl.constexpr = 4 // P.matrices
+    sums = gl.join(sums0, sums1).reshape(4, 16, WIDTH, 2).permute(0, 3, 1, 2).reshape(128, WIDTH)
+    pair = gl.arange(0, WIDTH, gl.SliceLayout(0, sums.type.layout))
+    weight = None if input_weights is None else gl.load(input_weights + first + pair, pair < pairs, 0.0)
+    warp = gl.arange(0, 128, gl.SliceLayout(1, sums.type.layout)) // 32
+    first_row = (expert * groups + gl.minimum(group, groups - 1 - warp)) * 32  # rows past the end are not stored
+    values = finish(sums, factors, weight, bias, first_row, P).to(gl.bfloat16)
+    values = values.reshape(4, EACH, 8, WIDTH).permute(3, 0, 2, 1).reshape(WIDTH, 32 * EACH)
+    values = gl.convert_layout(values, _output_layout(WIDTH, EACH), assert_trivial=True)
+    place, column = axes(WIDTH, 32 * EACH, _output_layout(WIDTH, EACH))
+    # A place is split into its lane's part and a constant, so that no place or offset needs a register of its own.
+    stride = opaque(groups) * (8 * EACH)
+    column += group * (8 * EACH)
+    left = gl.where(column < stride, pairs - (place & 6), 0)
+    lane_rows = out + ((first + (place & 6)) * stride + column)
+    gl.store(lane_rows + (place & -7).to(gl.int64) * stride.to(gl.int64), values, (place & -7) < left)

@@ -1,0 +1,79 @@
+"""Which kernels run a call, and with which tiles: a pure function of the layer, the batch and the architecture."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nibblemoe.kernels.records import STEP_COLUMNS, padded
+from nibblemoe.kernels.spec import LayerSpec
+
+MAX_TOP_K = 16
+OLDEST_ARCH = 80
+HOPPER = 90
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The tile of a kernel that streams weights from global memory straight into registers."""
+
+    split: int  # warps that share the K of one expert's rows
+    tiles: int  # 16-row tiles a warp: 1 or 2
+    depth: int  # 64-column steps that a warp loads at once
+
+
+@dataclass(frozen=True)
+class Direct:
+    up: Stream
+    down: Stream
+
+
+@dataclass(frozen=True)
+class Gemv:
+    up: Stream
+    down: Stream
+
+
+@dataclass(frozen=True)
+class Wgmma:
+    widths: tuple[int, ...] = (16, 32, 64, 96, 128, 160)
+    stages: int = 7
+    unit: int = 32
+    skew: int = 0
+    fence: bool = True
+    overlap: int = 1
+    regs: int = 224
+
+
+@dataclass(frozen=True)
+class Mma:
+    width: int = 64
+
+
+Plan = Direct | Gemv | Wgmma | Mma
+
+
+def choose(layer: LayerSpec, tokens: int, top_k: int, arch: int, fp16: bool) -> Plan:
+    pairs = tokens * top_k
+    if layer.batch_invariant or pairs > 4 * layer.experts:
+        return large(layer, arch, fp16)
+    if tokens == 1 or 4 * pairs <= layer.experts:
+        return direct(layer, tokens, top_k)
+    return gemv(layer, tokens, top_k)
+
+
+def large(layer: LayerSpec, arch: int, fp16: bool) -> Wgmma | Mma:
+    """Wide weights meet float16 tokens in two passes over registers, which only mma.sync can make."""
+    return Wgmma() if arch == HOPPER and not layer.portable and not (fp16 and layer.wide_up) else Mma()
+
+
+def direct(layer: LayerSpec, tokens: int, top_k: int) -> Direct:
+    return Direct(Stream(4, 1, 2), Stream(1, 1, 4))
+
+
+def gemv(layer: LayerSpec, tokens: int, top_k: int) -> Gemv:
+    return Gemv(Stream(2, 2, 1), Stream(1, 2, 1))
+
+
+def tokens_at_once(layer: LayerSpec, top_k: int) -> int:
+    """Longer batches run in parts, which bounds the scratch memory and keeps offsets into it within 32 bits."""
+    return max(1, min(1 << 16, (1 << 30) // max(padded(layer.hidden), padded(layer.inner))) // top_k)
