@@ -8,8 +8,8 @@ pytest.register_assert_rewrite("tests.builders")
 FORCED = {
     "direct": lambda layer, tokens, top_k, arch, fp16: plan.direct(layer, tokens, top_k),
     "gemv": lambda layer, tokens, top_k, arch, fp16: plan.gemv(layer, tokens, top_k),
-    "wgmma": lambda layer, tokens, top_k, arch, fp16: plan.large(layer, arch, fp16),
-    "mma": lambda layer, tokens, top_k, arch, fp16: plan.Mma(),
+    "wgmma": plan.large,
+    "mma": lambda layer, tokens, top_k, arch, fp16: plan.Mma(fp8=plan.uses_fp8(layer, tokens, top_k)),
 }
 
 

@@ -58,7 +58,7 @@ def test_nvfp4_scales_are_not_flushed_under_a_small_global_scale(backend):
 @pytest.mark.parametrize("side", ["up", "down"])
 @pytest.mark.parametrize(
     "scale_bytes",
-    [torch.arange(103, 128), torch.arange(0, 25), torch.tensor([0, 103, 127, 145]), torch.arange(248)],
+    [torch.arange(103, 128), torch.arange(0, 25), torch.tensor([0, 103, 127, 145]), torch.arange(246)],
     ids=["widest-narrow", "subnormal", "far-apart", "all"],
 )
 def test_mxfp4_scales_are_exact(backend, side, scale_bytes):

@@ -1,6 +1,8 @@
 """The layer on the CPU, in plain PyTorch: one routed expert at a time is decoded and multiplied in float32."""
 
-from functools import lru_cache
+import math
+from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch.nn import functional
@@ -13,6 +15,8 @@ from nibblemoe.kernels.spec import Geometry, LayerSpec, Packed
 _TOKENS_AT_ONCE = 4096
 _WEIGHTS_AT_ONCE = 1 << 19  # decoded to 2 MB, which stays in cache
 _INVARIANT_ROWS = 16
+
+_Decoder = Callable[[torch.Tensor], torch.Tensor]
 
 
 class RowLayout:
@@ -70,33 +74,59 @@ def _run_tokens(
         if not 0 <= expert < layer.experts:
             continue
         tokens, weight = chosen // ids.shape[1], weights[chosen, None]
-        rows = x[tokens].float() * weight if layer.weight_on_input else x[tokens].float()
-        sums = _product(rows, up, expert, layer.up, layer.batch_invariant)
+        before, after = (weight, 1) if layer.weight_on_input else (1, weight)
+        sums = _product(layer, layer.up, up, expert, x[tokens].float(), before)
         if layer.batch_invariant:  # a vector loop and its scalar tail round differently
             inner = torch.cat([_activate(row, layer.activation) for row in sums.split(1)])
         else:
             inner = _activate(sums, layer.activation)
-        rows = _product(inner, down, expert, layer.down, layer.batch_invariant)[:, 0]
-        total.index_add_(0, tokens, rows if layer.weight_on_input else rows * weight)
+        if layer.precision == "w4a8":
+            inner = inner.bfloat16().float()
+        total.index_add_(0, tokens, _product(layer, layer.down, down, expert, inner, 1)[:, 0] * after)
     return total
 
 
-def _product(rows: torch.Tensor, packed: Packed, expert: int, geometry: Geometry, invariant: bool) -> torch.Tensor:
-    """[pairs, K] to [pairs, matrices, N]."""
-    byte_values, scale_values = _tables(geometry.format.scale_dtype)
+def _product(
+    layer: LayerSpec, geometry: Geometry, packed: Packed, expert: int, rows: torch.Tensor, weight: torch.Tensor | int
+) -> torch.Tensor:
+    """[pairs, K], times each pair's weight, to [pairs, matrices, N]."""
+    rounds = layer.precision == "w4a8"
+    rows = (_round_rows(rows) if rounds else rows) * weight
     out = rows.new_empty(len(rows), geometry.matrices, geometry.rows)
-    step = max(1, _WEIGHTS_AT_ONCE // geometry.columns)
-    for matrix in range(geometry.matrices):
-        factors = scale_values * packed.factors[expert, matrix]
-        for start in range(0, geometry.rows, step):
-            stored = packed.weights[expert, matrix, start : start + step]
-            codes, scales = stored.tensor_split([geometry.columns // 2], -1)
-            blocks = byte_values.index_select(0, codes.int().flatten()).view(torch.float32)
-            blocks = blocks.view(-1, geometry.format.block).mul_(
-                factors.index_select(0, scales.int().flatten())[:, None]
-            )
-            out[:, matrix, start : start + step] = _multiply(rows, blocks.view(len(stored), -1), invariant)
+    for matrix, (stored, factor) in enumerate(zip(packed.weights[expert], packed.factors[expert], strict=True)):
+        decode = (_fp8_decoder if rounds else _exact_decoder)(stored, factor, geometry)
+        step = max(1, _WEIGHTS_AT_ONCE // geometry.columns)
+        for part, sums in zip(stored.split(step), out[:, matrix].split(step, 1), strict=True):
+            sums.copy_(_multiply(rows, decode(part), layer.batch_invariant))
     return out if packed.bias is None else out.add_(packed.bias[expert])
+
+
+def _decode(stored: torch.Tensor, factors: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    """Stored rows to float32 [rows, K], where `factors` holds the value of each scale byte."""
+    codes, scales = stored.tensor_split([geometry.columns // 2], -1)
+    blocks = _byte_values().index_select(0, codes.int().flatten()).view(torch.float32).view(-1, geometry.format.block)
+    return blocks.mul_(factors.index_select(0, scales.int().flatten())[:, None]).view(len(stored), -1)
+
+
+def _exact_decoder(stored: torch.Tensor, factor: torch.Tensor, geometry: Geometry) -> _Decoder:
+    factors = _scale_values(geometry.format.scale_dtype) * factor
+    return lambda part: _decode(part, factors, geometry)
+
+
+def _fp8_decoder(stored: torch.Tensor, factor: torch.Tensor, geometry: Geometry) -> _Decoder:
+    """The CPU has no FP8 product. It rounds as the GPU does, so that w4a8's error can be judged without one."""
+    values = _scale_values(geometry.format.scale_dtype).double()
+    codes, scales = stored.tensor_split([geometry.columns // 2], -1)
+    live = (codes & 0x77).unflatten(-1, (scales.shape[-1], -1)).any(-1).bool()
+    unit = 2.0 ** (math.frexp((values[scales.int()].abs() * live).max().item())[1] - 6)
+    factors = (values / unit).clamp(-64, 64).float()  # only blocks of zeros are clamped
+    return lambda part: _decode(part, factors, geometry).to(torch.float8_e4m3fn).float().mul_(unit).mul_(factor)
+
+
+def _round_rows(rows: torch.Tensor) -> torch.Tensor:
+    exponents = rows.abs().amax(1, keepdim=True).view(torch.int32) >> 23
+    scales = ((exponents.clamp_(min=16) - 7) << 23).view(torch.float32)
+    return (rows / scales).to(torch.float8_e4m3fn).float().mul_(scales)
 
 
 def _multiply(rows: torch.Tensor, weight: torch.Tensor, invariant: bool) -> torch.Tensor:
@@ -123,10 +153,13 @@ def _activate(sums: torch.Tensor, activation: Activation) -> torch.Tensor:
     return values.mul_(up) if sums.shape[1] == 2 else values
 
 
-@lru_cache
-def _tables(scale_dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    """A byte's two float32 code values as one int64, and a scale byte's value."""
+@cache
+def _byte_values() -> torch.Tensor:
+    """The two float32 values of each byte of codes, as one int64."""
     values = torch.tensor([*MAGNITUDES, *(-value for value in MAGNITUDES)], dtype=torch.float32, device="cpu")
-    pairs = torch.stack([values.repeat(16), values.repeat_interleave(16)], 1)
-    scales = torch.arange(256, dtype=torch.uint8, device="cpu").view(scale_dtype).float()
-    return pairs.view(torch.int64).flatten(), scales
+    return torch.stack([values.repeat(16), values.repeat_interleave(16)], 1).view(torch.int64).flatten()
+
+
+@cache
+def _scale_values(dtype: torch.dtype) -> torch.Tensor:
+    return torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).float()

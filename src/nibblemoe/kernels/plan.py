@@ -9,6 +9,7 @@ from nibblemoe.kernels.spec import LayerSpec
 
 MAX_TOP_K = 16
 OLDEST_ARCH = 80
+OLDEST_FP8_ARCH = 89
 HOPPER = 90
 
 
@@ -19,6 +20,7 @@ class Stream:
     split: int  # warps that share the K of one expert's rows
     tiles: int  # 16-row tiles a warp: 1 or 2
     depth: int  # 64-column steps that a warp loads at once
+    width: int = 8  # pairs in a tile
 
 
 @dataclass(frozen=True)
@@ -40,13 +42,17 @@ class Wgmma:
     unit: int = 32
     skew: int = 0
     fence: bool = True
-    overlap: int = 1
+    overlap: int = 0
     regs: int = 224
+    resident: int = 1
+    ablate: bool = False
+    fp8: bool = False
 
 
 @dataclass(frozen=True)
 class Mma:
     width: int = 64
+    fp8: bool = False
 
 
 Plan = Direct | Gemv | Wgmma | Mma
@@ -54,16 +60,24 @@ Plan = Direct | Gemv | Wgmma | Mma
 
 def choose(layer: LayerSpec, tokens: int, top_k: int, arch: int, fp16: bool) -> Plan:
     pairs = tokens * top_k
-    if layer.batch_invariant or pairs > 4 * layer.experts:
-        return large(layer, arch, fp16)
+    if layer.batch_invariant or pairs > 6 * layer.experts:
+        return large(layer, tokens, top_k, arch, fp16)
     if tokens == 1 or 4 * pairs <= layer.experts:
         return direct(layer, tokens, top_k)
     return gemv(layer, tokens, top_k)
 
 
-def large(layer: LayerSpec, arch: int, fp16: bool) -> Wgmma | Mma:
+def uses_fp8(layer: LayerSpec, tokens: int, top_k: int) -> bool:
+    """On a GPU. With few pairs an expert the weights' bytes set the time, and rounding would only add error."""
+    if layer.precision != "w4a8" or layer.wide_up or layer.wide_down:
+        return False
+    return layer.batch_invariant or tokens * top_k >= 48 * layer.experts
+
+
+def large(layer: LayerSpec, tokens: int, top_k: int, arch: int, fp16: bool) -> Wgmma | Mma:
     """Wide weights meet float16 tokens in two passes over registers, which only mma.sync can make."""
-    return Wgmma() if arch == HOPPER and not layer.portable and not (fp16 and layer.wide_up) else Mma()
+    fp8 = uses_fp8(layer, tokens, top_k)
+    return Wgmma(fp8=fp8) if arch == HOPPER and not layer.portable and not (fp16 and layer.wide_up) else Mma(fp8=fp8)
 
 
 def direct(layer: LayerSpec, tokens: int, top_k: int) -> Direct:
@@ -71,7 +85,12 @@ def direct(layer: LayerSpec, tokens: int, top_k: int) -> Direct:
 
 
 def gemv(layer: LayerSpec, tokens: int, top_k: int) -> Gemv:
-    return Gemv(Stream(2, 2, 1), Stream(1, 2, 1))
+    return Gemv(Stream(2, 2, 2), Stream(1, 2, 2))
+
+
+def largest_threshold(layer: LayerSpec, top_k: int) -> int:
+    """A number of tokens from which on the plan no longer changes."""
+    return 48 * layer.experts // top_k + 2
 
 
 def tokens_at_once(layer: LayerSpec, top_k: int) -> int:

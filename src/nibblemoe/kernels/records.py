@@ -18,8 +18,8 @@ Rows are ordered so that the results which a lane holds after the product lie si
 Tensor cores take column 16 t + 2 j + b of a record from position 8 j + 2 t + b of the tokens in shared memory. A
 product that feeds another puts its rows at those positions.
 
-Scale bytes are unsigned E5M3: 2^(e - 15) (1 + m / 8), times a power of two that moves into the matrix's factor.
-That holds every E4M3 scale, and MXFP4 scales within `MXFP4_SPAN` of the largest in their matrix. Otherwise the
+Scale bytes are unsigned E5M3: 2^(e - 15) (1 + m / 8), times a power of two that moves into the matrix's factor
+and gives its largest scale e = 30. That holds every E4M3 scale, and MXFP4 scales within `MXFP4_SPAN` of the largest in their matrix. Otherwise the
 product is "wide" and keeps E8M0 bytes. E5M3 has no zero and no sign, so both move into the codes.
 """
 
@@ -36,11 +36,11 @@ STEP_COLUMNS = 64
 CODE_WORDS = 256
 MXFP4_SPAN = 24  # binades below the largest scale at which code * scale is still exact in float16
 _TOP_EXPONENT = 30  # of E5M3: decoding gives code * 2^(e - 29) (1 + m / 8), which stays finite in float16
-_NVFP4_SHIFT = 7  # so NVFP4's largest scale, 448, decodes as 3.5
+_NVFP4_SHIFT = 7  # of a matrix that has NVFP4's largest scale, 448, which decodes as 3.5
 MAX_NVFP4_GLOBAL_SCALE = 2.0 ** (127 - _NVFP4_SHIFT)
 
 # Where the four pairs of codes in a word keep their magnitude and their sign. Even columns are in bits 0 to 15.
-_MAGNITUDE_AND_SIGN_BITS = ((6, 15), (3, 12), (0, 13), (9, 14))
+_MAGNITUDE_AND_SIGN_BITS = ((0, 13), (3, 12), (6, 15), (9, 14))
 
 
 def padded(size: int) -> int:
@@ -76,8 +76,7 @@ class RecordLayout:
         """Store `weight` [n, matrices, N, K] and `bias` [n, matrices, N], which are on this device."""
         global_scales = weight.global_scale.cpu()
         if self.geometry.format == NVFP4:
-            codes, scales = _nvfp4_to_e5m3(weight)
-            shifts = torch.full(global_scales.shape, _NVFP4_SHIFT, dtype=torch.int32, device="cpu")
+            codes, scales, shifts = _encode_nvfp4(weight, global_scales)
         else:
             codes = weight.codes
             scales, shifts = self._encode_mxfp4(packed, weight, global_scales)
@@ -101,10 +100,11 @@ class RecordLayout:
         codes = _gather_bits(words.reshape(len(records), self._groups * GROUP_ROWS, -1))
         scales = _scale_bytes(records).permute(0, 1, 5, 3, 2, 4).reshape(len(records), self._groups * GROUP_ROWS, -1)
         scales = self._from_rows(scales, columns // spec.block)
+        shifts = self._shifts[experts].to(records.device)[..., None, None]
         if spec == NVFP4:
-            scales = _scale_tables(records.device)[1][scales.int()]
+            scales = _scale_tables(records.device)[1][(scales - 8 * (_NVFP4_SHIFT - shifts)).clamp_(min=0)]
         elif not self.wide:
-            scales = _e5m3_to_e8m0(scales, self._shifts[experts].to(records.device)[..., None, None])
+            scales = _e5m3_to_e8m0(scales, shifts)
         global_scales = self._global_scales[experts].to(records.device, copy=True)
         weight = Fp4Tensor(self._from_rows(codes, columns // 2), scales.view(spec.scale_dtype), global_scales)
         return weight, None if packed.bias is None else self._from_rows(packed.bias[experts, :, None], 1)[..., 0]
@@ -113,12 +113,12 @@ class RecordLayout:
         self, packed: Packed, weight: Fp4Tensor, global_scales: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         exponents = weight.scales.view(torch.uint8)
-        live = (weight.codes & 0x77).unflatten(-1, (-1, MXFP4.block // 2)).amax(-1) != 0
+        live = _live_blocks(weight.codes, MXFP4.block)
         top = torch.where(live, exponents, 0).amax((-2, -1)).int()
         bottom = torch.where(live, exponents, 255).amin((-2, -1)).int()
         top = torch.where(top < bottom, 127, top)  # a matrix of zeros
         shifts = top.cpu() - 128
-        exact = torch.equal(_shifted(_shifted(global_scales, shifts), -shifts), global_scales)
+        exact = bool(_is_exact(global_scales, shifts).all())
         if not self.wide and not (exact and bool((top - bottom <= MXFP4_SPAN).all())):
             self._widen(packed)
         if self.wide:
@@ -173,11 +173,26 @@ def _e5m3_to_e8m0(scales: torch.Tensor, shifts: torch.Tensor) -> torch.Tensor:
     return ((scales.int() >> 3) + (shifts + 128 - _TOP_EXPONENT)).clamp_(0, 254).to(torch.uint8)
 
 
-def _nvfp4_to_e5m3(weight: Fp4Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    scales = weight.scales.view(torch.uint8)
-    blocks = weight.codes.unflatten(-1, (-1, NVFP4.block // 2)) ^ ((scales >> 7) * 0x88)[..., None]
-    blocks *= (scales & 0x7F != 0)[..., None]
-    return blocks.flatten(-2), _scale_tables(scales.device)[0][scales.int()]
+def _live_blocks(codes: torch.Tensor, block: int) -> torch.Tensor:
+    """Which blocks hold a code other than zero."""
+    return (codes & 0x77).unflatten(-1, (-1, block // 2)).amax(-1) != 0
+
+
+def _is_exact(values: torch.Tensor, shifts: torch.Tensor) -> torch.Tensor:
+    return _shifted(_shifted(values, shifts), -shifts) == values
+
+
+def _encode_nvfp4(weight: Fp4Tensor, global_scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The codes, the E5M3 scales, and the power of two that moves into each matrix's factor."""
+    e4m3 = weight.scales.view(torch.uint8)
+    blocks = weight.codes.unflatten(-1, (-1, NVFP4.block // 2)) ^ ((e4m3 >> 7) * 0x88)[..., None]
+    codes = blocks.mul_((e4m3 & 0x7F != 0)[..., None]).flatten(-2)
+    scales = _scale_tables(e4m3.device)[0][e4m3.int()]
+    top = torch.where(_live_blocks(codes, NVFP4.block), scales, 0).amax((-2, -1)).int().cpu() >> 3
+    lift = torch.where(top > 0, _TOP_EXPONENT - top, 0)
+    lift *= _is_exact(global_scales, _NVFP4_SHIFT - lift)
+    lifted = scales + 8 * lift.to(scales.device, torch.int16)[..., None, None]
+    return codes, lifted.clamp_(max=8 * _TOP_EXPONENT + 7).to(torch.uint8), _NVFP4_SHIFT - lift
 
 
 @lru_cache(maxsize=16)

@@ -10,7 +10,7 @@ from nibblemoe.kernels.records import MAX_NVFP4_GLOBAL_SCALE
 from nibblemoe.layers.store import Projection, expert_groups
 
 MAX_EXPERTS = 1024
-PRECISIONS = ("w4a16",)
+PRECISIONS = ("w4a16", "w4a8")
 
 
 def check_projections(projections: Mapping[str, Projection]) -> None:

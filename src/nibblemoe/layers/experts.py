@@ -13,6 +13,7 @@ from torch import nn
 from nibblemoe import reference
 from nibblemoe.formats import Fp4Tensor
 from nibblemoe.formats.activation import Activation
+from nibblemoe.kernels.plan import uses_fp8
 from nibblemoe.kernels.spec import LayerSpec
 from nibblemoe.layers import stored_form
 from nibblemoe.layers.checks import check_options, check_projections, check_values
@@ -36,7 +37,7 @@ class Fp4Experts(nn.Module):
         limit: Clamps the gate from above and up on both sides. For "swiglu_oai" the default is 7.
         alpha: The slope in the sigmoid of "swiglu_oai", 1.702 by default.
         weight_on_input: The routing weight multiplies an expert's input and not its output, as in Llama-4.
-        precision: "w4a16".
+        precision: "w4a16", or "w4a8", which rounds both operands of large products to FP8.
         batch_invariant: A token's output has the same bits whatever else is in the batch.
         portable: Use the kernels that serve other GPUs on Hopper too.
     """
@@ -264,10 +265,9 @@ def stream_experts(
 
 
 def reference_output(layer: Fp4Experts, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """The reference's float32 result for this layer's weights and options."""
-    options = {
-        name: value
-        for name, value in layer._options().items()
-        if name not in ("batch_invariant", "portable", "precision")
-    }
+    """The reference's float32 result for this layer's weights and options, in the precision that the call runs in."""
+    options = layer._options()
+    del options["batch_invariant"], options["portable"]
+    if x.is_cuda and not uses_fp8(layer._spec, *ids.shape):
+        options["precision"] = "w4a16"
     return reference.fp4_experts(x, ids, weights, **_arguments(stored_form.from_tensors(layer._tensors())), **options)

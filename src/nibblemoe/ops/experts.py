@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from nibblemoe.kernels import cpu
-from nibblemoe.kernels.plan import MAX_TOP_K, OLDEST_ARCH
+from nibblemoe.kernels.plan import MAX_TOP_K, OLDEST_ARCH, OLDEST_FP8_ARCH
 from nibblemoe.kernels.spec import LayerSpec, Packed
 
 _GPU_DTYPES = (torch.bfloat16, torch.float16)
@@ -98,9 +98,11 @@ def check_layer(layer: LayerSpec, device: torch.device) -> None:
     if device.type != "cuda" or torch.version.hip:
         raise RuntimeError(f"nibblemoe runs on the CPU and on NVIDIA GPUs, not on {device}")
     major, minor = torch.cuda.get_device_capability(device)
-    if 10 * major + minor < OLDEST_ARCH:
-        name = torch.cuda.get_device_name(device)
-        raise RuntimeError(f"the GPU kernels need sm_{OLDEST_ARCH} or later, and {name} is sm_{major}{minor}")
+    arch, name = 10 * major + minor, torch.cuda.get_device_name(device)
+    if arch < OLDEST_ARCH:
+        raise RuntimeError(f"the GPU kernels need sm_{OLDEST_ARCH} or later, and {name} is sm_{arch}")
+    if layer.precision == "w4a8" and arch < OLDEST_FP8_ARCH:
+        raise RuntimeError(f"precision 'w4a8' needs FP8, from sm_{OLDEST_FP8_ARCH} on, and {name} is sm_{arch}")
     _gpu()
 
 

@@ -1,7 +1,7 @@
 """A layer on the GPU: the launches and the scratch memory of each plan.
 
     direct   up, then down with the combine inside it
-    sorted   [count,] sort, up, down, combine
+    sorted   sort, up, down, combine
 
 Values between the kernels are bfloat16 whatever the input is, since float16 would overflow on ordinary models.
 """
@@ -9,20 +9,20 @@ Values between the kernels are bfloat16 whatever the input is, since float16 wou
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
 
 from nibblemoe.kernels import plan as plans
-from nibblemoe.kernels.gpu import combine, gemv, mma, sort, wgmma
+from nibblemoe.kernels.gpu import combine, fp8, gemv, mma, sort, wgmma
 from nibblemoe.kernels.gpu.launch import Launch, Launcher, has_dependent_launch
 from nibblemoe.kernels.gpu.product import Product
+from nibblemoe.kernels.gpu.tokens import copy_pieces
 from nibblemoe.kernels.plan import Direct, Gemv, Mma, Plan, Wgmma
 from nibblemoe.kernels.records import GROUP_ROWS, STEP_COLUMNS, padded
 from nibblemoe.kernels.spec import LayerSpec, Packed
-
-_SMALL_CHUNK, _CHUNK = 256, 1024  # pairs that one program sorts
 
 launcher = cache(Launcher)
 
@@ -48,25 +48,23 @@ def run_experts(
             return run_experts(layer, x, ids, weights, up, down)
     out = x.new_empty(x.shape)
     tokens, top_k = ids.shape
-    most = plans.tokens_at_once(layer, top_k)
-    if tokens > most:
-        for part in zip(*(tensor.tensor_split(-(-tokens // most)) for tensor in (x, ids, weights, out)), strict=True):
-            _run_part(launcher(index), layer, *part[:3], up, down, part[3])
-    elif tokens:
-        _run_part(launcher(index), layer, x, ids, weights, up, down, out)
+    if tokens == 0:
+        return out
+    gpu, most = launcher(index), plans.tokens_at_once(layer, top_k)
+    plan = plans.choose(layer, tokens, top_k, gpu.arch, x.dtype == torch.float16)
+    whole = x, ids, weights, out
+    parts = [whole] if tokens <= most else zip(*(t.tensor_split(-(-tokens // most)) for t in whole), strict=True)
+    for rows, chosen, chosen_weights, target in parts:
+        call = Call(layer, _aligned(rows), chosen.contiguous(), chosen_weights.contiguous(), up, down, target)
+        gpu.run(launches(call, plan, gpu.arch, gpu.processors))
     return out
 
 
-def _run_part(
-    gpu: Launcher, layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor,
-    up: Packed, down: Packed, out: torch.Tensor,
-) -> None:  # fmt: skip
+def _aligned(x: torch.Tensor) -> torch.Tensor:
     row_stride, column_stride = x.stride()
     if column_stride != 1 or row_stride % 8 or row_stride >> 34 or x.data_ptr() % 16:
-        x = x.new_empty(x.shape).copy_(x)
-    call = Call(layer, x, ids.contiguous(), weights.contiguous(), up, down, out)
-    plan = plans.choose(layer, *ids.shape, gpu.arch, x.dtype == torch.float16)
-    gpu.run(launches(call, plan, gpu.arch, gpu.processors))
+        return x.new_empty(x.shape).copy_(x)
+    return x
 
 
 def warm_up(
@@ -90,10 +88,10 @@ def possible_launches(
 ) -> Iterator[Launch]:
     """On meta tensors, a launch of every binary that calls with these dtypes of x, ids and weights can need."""
     seen = set()
-    for tokens in range(1, min(max_tokens, plans.tokens_at_once(layer, top_k)) + 1):
+    for tokens in range(1, min(max_tokens, plans.largest_threshold(layer, top_k)) + 1):
         plan = plans.choose(layer, tokens, top_k, arch, dtypes[0] == torch.float16)
-        if (key := (plan, tokens * top_k > _SMALL_CHUNK, tokens * top_k > _CHUNK)) not in seen:
-            seen.add(key)
+        if plan not in seen:
+            seen.add(plan)
             shapes = (tokens, layer.hidden), (tokens, top_k), (tokens, top_k)
             x, ids, weights = (torch.empty(s, dtype=d, device="meta") for s, d in zip(shapes, dtypes, strict=True))
             yield from launches(Call(layer, x, ids, weights, up, down, x), plan, arch, 1)
@@ -153,7 +151,7 @@ class _Order(NamedTuple):
     x_copy: torch.Tensor | None
 
 
-def _sort(call: Call, tiling: sort.Tiling, copy_x: bool, chained: bool) -> tuple[list[Launch], _Order]:
+def _sort(call: Call, tiling: sort.Tiling, copy_x: bool, chained: bool) -> tuple[Launch, _Order]:
     layer, x, ids = call.layer, call.x, call.ids
     (tokens, top_k), pairs, width = ids.shape, ids.numel(), padded(layer.hidden)
     capacity = min(pairs, layer.experts + pairs // tiling.width)
@@ -164,23 +162,24 @@ def _sort(call: Call, tiling: sort.Tiling, copy_x: bool, chained: bool) -> tuple
         x.new_empty(capacity, dtype=torch.int64),
         x.new_empty((tokens, width)) if copy_x else None,
     )
-    bins = max(32, 1 << (layer.experts - 1).bit_length())
-    chunk = _SMALL_CHUNK if pairs <= _SMALL_CHUNK else _CHUNK
-    chunks = -(-pairs // chunk)
-    copies = -(-tokens // sort.COPY_TOKENS) * -(-width // sort.COPY_COLUMNS) if copy_x else 0
-    counts = x.new_empty((chunks, bins), dtype=torch.int32) if chunks > 1 else None
+    bins = max(sort.FEWEST_BINS, 1 << (layer.experts - 1).bit_length())
+    programs = 1 + -(-pairs // sort.CHUNK.value) + (copy_pieces(tokens, width) if copy_x else 0)
+    inputs = ids, call.weights if layer.weight_on_input else None, x if copy_x else None
     sizes = tokens, top_k, layer.experts, capacity, x.stride(0) // 8, layer.hidden // 16
-    sorting = Launch(
-        sort.sort_pairs,
-        (1 + chunks + copies, 1, 1),
-        sort.WARPS,
-        (ids, call.weights if layer.weight_on_input else None, counts, x if copy_x else None, *order, *sizes),
-        (bins, chunk, tiling, sort.COPY_TOKENS, sort.COPY_COLUMNS, chained),
-    )
-    if counts is None:
-        return [sorting], order
-    arguments = ids, counts, pairs, layer.experts
-    return [Launch(sort.count_pairs, (chunks, 1, 1), sort.WARPS, arguments, (bins, chunk, chained)), sorting], order
+    return Launch(sort.sort_pairs, (programs, 1, 1), sort.WARPS, (*inputs, *order, *sizes), (bins, tiling, chained)), order
+
+
+def _round(
+    rows: torch.Tensor, places: torch.Tensor, input_weights: torch.Tensor | None, is_sorted: bool, chained: bool
+) -> tuple[Launch, torch.Tensor, torch.Tensor]:
+    """The launch that rounds a product's input to FP8, the rounded rows, and each place's scale."""
+    count, columns = rows.shape
+    rounded = rows.new_empty((count, padded(columns)), dtype=torch.float8_e4m3fn)
+    scales = rows.new_empty(places.shape, dtype=torch.float32)
+    sizes = count, places.shape[0] // count, rows.stride(0) // 8, columns // 16
+    arguments = rows, places, input_weights, rounded, scales, *sizes
+    launch = Launch(fp8.round_rows, (-(-count // fp8.WARPS), 1, 1), fp8.WARPS, arguments, (is_sorted, chained))
+    return launch, rounded, scales
 
 
 def _sorted(call: Call, plan: Gemv | Wgmma | Mma, chained: bool, processors: int) -> list[Launch]:
@@ -188,14 +187,19 @@ def _sorted(call: Call, plan: Gemv | Wgmma | Mma, chained: bool, processors: int
     if isinstance(plan, Wgmma):
         tiling = sort.Tiling(plan.widths[-1], plan.unit)
     else:
-        tiling = sort.Tiling(*[gemv.WIDTH if isinstance(plan, Gemv) else plan.width] * 2)
-    result, order = _sort(call, tiling, not isinstance(plan, Gemv), chained)
+        tiling = sort.Tiling(*[plan.up.width if isinstance(plan, Gemv) else plan.width] * 2)
+    rounds = not isinstance(plan, Gemv) and plan.fp8
+    sorting, order = _sort(call, tiling, not isinstance(plan, Gemv) and not rounds, chained)
+    result = [sorting]
     capacity = order.tiles.shape[0]
     source = x if order.x_copy is None else order.x_copy
-    gather: tuple[torch.Tensor | None, ...] = order.sources, order.input_weights
+    sources, input_weights = order.sources, order.input_weights
     for side, packed in zip(_sides(layer), (call.up, call.down), strict=True):
         target = x.new_empty((tokens * top_k, side.rows // side.product.matrices), dtype=torch.bfloat16)
-        tensors = source, *packed, *gather, order.tiles, target
+        if rounds:
+            rounding, source, input_weights = _round(source, order.places, input_weights, sources is None, chained)
+            result.append(rounding)
+        tensors = source, *packed, sources, input_weights, order.tiles, target
         groups, steps = side.rows // GROUP_ROWS, side.columns // STEP_COLUMNS
         if isinstance(plan, Gemv):
             stream = plan.up if packed is call.up else plan.down
@@ -203,14 +207,14 @@ def _sorted(call: Call, plan: Gemv | Wgmma | Mma, chained: bool, processors: int
             constants = side.rows, source.shape[1], side.product, stream, chained
             result.append(Launch(gemv.sorted_gemv, grid, stream.split, (*tensors, source.stride(0) // 8), constants))
         elif isinstance(plan, Wgmma):
-            grid = min(processors, capacity * -(-groups // wgmma.GROUPS)), 1, 1
+            grid = min(processors * plan.resident, capacity * -(-groups // wgmma.GROUPS)), 1, 1
             arguments = *tensors, groups, steps, capacity
-            result.append(Launch(wgmma.wgmma_gemm, grid, wgmma.WARPS, arguments, (side.product, plan)))
+            result.append(Launch(wgmma.wgmma_gemm, grid, wgmma.WARPS, arguments, (replace(side.product, wide=2) if plan.ablate else side.product, plan), 168 if plan.resident == 1 else 80))
         else:
             grid = -(-groups // mma.GROUPS), capacity, 1
             arguments = *tensors, groups, steps
             result.append(Launch(mma.mma_gemm, grid, mma.WARPS, arguments, (side.product, plan.width, chained)))
-        source, gather = target, (None, None)
+        source, sources, input_weights = target, None, None
     grid = tokens * -(-layer.hidden // combine.COLUMNS), 1, 1
     arguments = source, order.places, None if layer.weight_on_input else call.weights, call.out, layer.hidden // 16
     return [*result, Launch(combine.combine, grid, combine.WARPS, arguments, (top_k, combine.COLUMNS, chained))]

@@ -11,8 +11,6 @@ from nibblemoe.kernels.gpu import chain
 from nibblemoe.kernels.gpu.product import CODE_WORDS, decode, finish, load_factors, mma
 from nibblemoe.kernels.gpu.sort import read_tile
 
-WIDTH = 8  # pairs in a tile of `sorted_gemv`
-
 
 @gluon.constexpr_function
 def _sums_layout(warps: int) -> gl.NVMMADistributedLayout:
@@ -91,12 +89,12 @@ def _multiply(
     W: gl.constexpr = gl.num_warps()
     STRIDE: gl.constexpr = S.split * S.depth
     words, words_left, scales, scales_left, loaded = stream
-    warp, column, _ = _axes(W, 64 * S.depth, 8, _x_layout(W))
+    warp, column, _ = _axes(W, 64 * S.depth, S.width, _x_layout(W))
     column += warp % S.split * (64 * S.depth)
     x = x_rows + column
     sums = ()
     for _tile in gl.static_range(gl.constexpr(S.tiles)):
-        sums += (gl.zeros([W, 16, 8], gl.float32, _sums_layout(W)),)
+        sums += (gl.zeros([W, 16, x_live.shape[2]], gl.float32, _sums_layout(W)),)
     for step in range(0, (K + 63) // 64, STRIDE):
         tokens = gl.load(x, x_live if K % (64 * STRIDE) == 0 else x_live & (column < K - 64 * step), 0.0)
         x += 64 * STRIDE
@@ -114,7 +112,7 @@ def _multiply(
             updated += (mma(a, tokens, sums[tile]),)
         sums, loaded = updated, following
     if S.tiles == 2:
-        both = gl.join(sums[0], sums[1]).permute(0, 3, 1, 2).reshape(W, 32, 8)
+        both = gl.join(sums[0], sums[1]).permute(0, 3, 1, 2).reshape(W, 32, S.width)
         return gl.convert_layout(both, _sums_layout(W), assert_trivial=True)
     else:
         return sums[0]
@@ -131,7 +129,7 @@ def _outputs(values: gl.tensor, P: gl.constexpr) -> gl.tuple:
         column = (row & -32) + row % 8 * 4 + row // 8 % 4
     if P.activation is not None:  # the next gemv reads columns in their natural order
         column = (column & -64) + column // 2 % 4 * 16 + column // 8 % 8 * 2 + column % 2
-    return column, gl.arange(0, 8, gl.SliceLayout(0, values.type.layout))[None, :]
+    return column, gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))[None, :]
 
 
 @gluon.jit
@@ -152,7 +150,7 @@ def direct_up(
         if routing_weights is not None:
             weight = gl.load(routing_weights + pair).to(gl.float32)
             factor = factor[0] * weight, factor[1] * weight
-        _, _, lane = _axes(W, 64, 8, _x_layout(W))
+        _, _, lane = _axes(W, 64, S.width, _x_layout(W))
         x_rows = x + (pair // top_k).to(gl.int64) * x_stride_8 * 8 + lane * 0
         sums = gl.sum(_multiply(stream, x_rows, lane == 0, K, P, S), 0)
         values = finish(sums, factor, None, bias, expert * ROWS + gl.program_id(0) * 16 * S.tiles, P)
@@ -178,7 +176,7 @@ def direct_down(
     if routing_weights is not None:
         weight = gl.load(routing_weights + pair, live, 0.0, cache_modifier=".cg").to(gl.float32)
     chain.wait(CHAINED, LAST=True)
-    _, _, lane = _axes(W, 64, 8, _x_layout(W))
+    _, _, lane = _axes(W, 64, S.width, _x_layout(W))
     x_rows = h + _per_warp(pair * K, lane) + lane * 0
     sums = _multiply(stream, x_rows, (lane == 0) & _per_warp(live, lane), K, P, S)
     sums *= _per_warp(factor, sums)
@@ -209,10 +207,10 @@ def sorted_gemv(
         chain.wait(CHAINED)
     if pairs > 0:
         factor = load_factors(factors, expert, P)
-        _, _, lane = _axes(W, 64, 8, _x_layout(W))
+        _, _, lane = _axes(W, 64, S.width, _x_layout(W))
         token = first + lane if sources is None else gl.load(sources + first + lane, lane < pairs, 0)
         sums = gl.sum(_multiply(stream, x + token.to(gl.int64) * x_stride_8 * 8, lane < pairs, K, P, S), 0)
-        pair = gl.arange(0, 8, gl.SliceLayout(0, sums.type.layout))
+        pair = gl.arange(0, S.width, gl.SliceLayout(0, sums.type.layout))
         weight = None if input_weights is None else gl.load(input_weights + first + pair, pair < pairs, 0.0)
         values = finish(sums, factor, weight, bias, expert * ROWS + gl.program_id(0) * 16 * S.tiles, P)
         column, place = _outputs(values, P)

@@ -8,7 +8,7 @@ from nibblemoe.kernels.gpu import chain
 from nibblemoe.kernels.gpu.product import load_factors, mma
 from nibblemoe.kernels.gpu.sort import read_tile
 from nibblemoe.kernels.gpu.staging import (
-    TOKEN_ROWS, allocate_records, axes, copy_async, load_records, operand, record_pointers, store_sums,
+    token_copy_layout, token_shared_layout, operand_layout, allocate_records, axes, copy_async, load_records, operand, record_pointers, store_sums,
 )  # fmt: skip
 
 WARPS = 4
@@ -40,10 +40,10 @@ def mma_gemm(
     if pairs > 0:
         dtype: gl.constexpr = x.dtype.element_ty
         group = gl.program_id(0) * 4
-        pair, column = axes(WIDTH, 64, TOKEN_ROWS)
+        pair, column = axes(WIDTH, 64, token_copy_layout(dtype))
         token = first + pair if sources is None else gl.load(sources + first + pair, pair < pairs, 0)
         pointers = record_pointers(weights, expert, group, groups, steps, 4, P) + (x + (token * steps * 64 + column),)
-        tokens = gl.allocate_shared_memory(dtype, [_STAGES, WIDTH, 64], gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
+        tokens = gl.allocate_shared_memory(dtype, [_STAGES, WIDTH, 64], token_shared_layout(dtype))
         buffers = allocate_records(_STAGES, 4, P) + (tokens,)
         for step in gl.static_range(_STAGES - 1):
             _fetch(buffers, pointers, pair < pairs, gl.to_tensor(step), steps, P)
@@ -57,7 +57,7 @@ def mma_gemm(
             async_copy.wait_group(_STAGES - 2)
             _fetch(buffers, pointers, pair < pairs, step + _STAGES - 1, steps, P)
             records = load_records(buffers[0].index(stage), buffers[1].index(stage), P)
-            b = tokens.index(stage).permute((1, 0)).load(gl.DotOperandLayout(1, layout, 2))
+            b = tokens.index(stage).permute((1, 0)).load(operand_layout(1, layout, dtype))
             sums0 = mma(operand(records, 0, dtype, layout, P), b, sums0)
             sums1 = mma(operand(records, 1, dtype, layout, P), b, sums1)
         store_sums(sums0, sums1, (out, bias, input_weights, groups), factor, expert, group, first, pairs, P)

@@ -42,18 +42,18 @@ class Product:
 # are placed so that ten integer operations reach them:
 #
 #     bit     15 14 13 12   11 10  9    8  7  6    5  4  3    2  1  0
-#     pair     0  3  2  1    3  3  3    0  0  0    1  1  1    2  2  2
+#     pair     2  3  0  1    3  3  3    2  2  2    1  1  1    0  0  0
 #             ---signs---   ---------------magnitudes----------------
 _TO_BFLOAT16 = """
-and.b32 p0, $8, 0x81C081C0;
+and.b32 p0, $8, 0x20072007; mul.lo.u32 p0, p0, 68; and.b32 p0, p0, 0x81C081C0;
 shl.b32 p1, $8, 3; and.b32 p1, p1, 0x81C081C0;
-and.b32 p2, $8, 0x20072007; mul.lo.u32 p2, p2, 68; and.b32 p2, p2, 0x81C081C0;
+and.b32 p2, $8, 0x81C081C0;
 shr.u32 p3, $8, 3; and.b32 p3, p3, 0x09C009C0; mul.lo.u32 p3, p3, 17; and.b32 p3, p3, 0x81C081C0;
 """
 _TO_FLOAT16 = """
-and.b32 p0, $8, 0x81C081C0; mul.lo.u32 p0, p0, 9; and.b32 p0, p0, 0x8E008E00;
+and.b32 p0, $8, 0x20072007; mul.lo.u32 p0, p0, 516; and.b32 p0, p0, 0x8E008E00;
 and.b32 p1, $8, 0x10381038; mul.lo.u32 p1, p1, 72; and.b32 p1, p1, 0x8E008E00;
-and.b32 p2, $8, 0x20072007; mul.lo.u32 p2, p2, 516; and.b32 p2, p2, 0x8E008E00;
+and.b32 p2, $8, 0x81C081C0; mul.lo.u32 p2, p2, 9; and.b32 p2, p2, 0x8E008E00;
 and.b32 p3, $8, 0x40004000; and.b32 one, $8, 0x0E000E00; mad.lo.u32 p3, p3, 2, one;
 """
 
@@ -61,6 +61,7 @@ and.b32 p3, $8, 0x40004000; and.b32 one, $8, 0x0E000E00; mad.lo.u32 p3, p3, 2, o
 @gluon.constexpr_function
 def _codes_asm(float16: bool, wide: bool) -> str:
     """Word $8 times scale $9 to eight weights. A wide scale is the true one, so the codes are made true first."""
+    if wide == 2: return "mov.b32 {$0,$1}, $8; mov.b32 {$2,$3}, $8; mov.b32 {$4,$5}, $8; mov.b32 {$6,$7}, $8;"
     kind = "f16x2" if float16 else "bf16x2"
     lines = ["{ .reg .b32 p<4>, zero, one;", _TO_FLOAT16 if float16 else _TO_BFLOAT16]
     lines.append("mov.b32 zero, 0x80008000; mov.b32 one, 0x7E807E80;")

@@ -7,12 +7,29 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
+from nibblemoe.kernels.gpu.fp8 import decode_fp8
 from nibblemoe.kernels.gpu.product import CODE_WORDS, decode, finish
 
 copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
-TOKEN_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 _WORDS = gl.constexpr(gl.BlockedLayout([1, 4], [1, 32], [4, 1], [1, 0]))
+
+
+@gluon.constexpr_function
+def token_copy_layout(dtype: gl.dtype) -> gl.BlockedLayout:
+    """Rows of 64 columns, 16 bytes to a lane."""
+    each = 128 // dtype.primitive_bitwidth
+    return gl.BlockedLayout([1, each], [each // 2, 64 // each], [4, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def token_shared_layout(dtype: gl.dtype) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(8 * dtype.primitive_bitwidth, dtype.primitive_bitwidth)
+
+
+@gluon.constexpr_function
+def operand_layout(index: int, sums: gl.NVMMADistributedLayout, dtype: gl.dtype) -> gl.DotOperandLayout:
+    return gl.DotOperandLayout(index, sums, 32 // dtype.primitive_bitwidth)
 
 
 @gluon.jit
@@ -70,8 +87,12 @@ def operand(
     records: gl.tuple, TILE: gl.constexpr, dtype: gl.constexpr, layout: gl.constexpr, P: gl.constexpr
 ) -> gl.tensor:
     """One tile of each warp as the A operand [64, 64] of a product whose sums have `layout`."""
-    a = decode(records[TILE], records[2], TILE, dtype, P).reshape(4, 8, 4, 2, 8, 2).permute(0, 3, 1, 4, 2, 5)
-    return gl.convert_layout(a.reshape(64, 64), gl.DotOperandLayout(0, layout, 2), assert_trivial=True)
+    if dtype == gl.float8e4nv:
+        a = decode_fp8(records[TILE], records[2], TILE)
+    else:
+        a = decode(records[TILE], records[2], TILE, dtype, P).reshape(4, 8, 4, 2, 8, 2)
+    a = a.permute(0, 3, 1, 4, 2, 5).reshape(64, 64)
+    return gl.convert_layout(a, operand_layout(0, layout, dtype), assert_trivial=True)
 
 
 @gluon.constexpr_function
@@ -94,7 +115,10 @@ def store_sums(
     EACH: gl.constexpr = 4 // P.matrices
     sums = gl.join(sums0, sums1).reshape(4, 16, WIDTH, 2).permute(0, 3, 1, 2).reshape(128, WIDTH)
     pair = gl.arange(0, WIDTH, gl.SliceLayout(0, sums.type.layout))
-    weight = None if input_weights is None else gl.load(input_weights + first + pair, pair < pairs, 0.0)
+    if input_weights is None:
+        weight = None
+    else:
+        weight = gl.load(input_weights + (first + (pair & 6)) + (pair & -7), (pair & -7) < pairs - (pair & 6), 0.0)
     warp = gl.arange(0, 128, gl.SliceLayout(1, sums.type.layout)) // 32
     first_row = (expert * groups + gl.minimum(group, groups - 1 - warp)) * 32  # rows past the end are not stored
     values = finish(sums, factors, weight, bias, first_row, P).to(gl.bfloat16)

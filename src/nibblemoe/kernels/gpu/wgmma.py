@@ -18,7 +18,7 @@ from nibblemoe.kernels.gpu import chain
 from nibblemoe.kernels.gpu.product import load_factors
 from nibblemoe.kernels.gpu.sort import read_tile
 from nibblemoe.kernels.gpu.staging import (
-    TOKEN_ROWS, allocate_records, axes, copy_async, load_records, opaque, operand, record_pointers, store_sums,
+    token_copy_layout, token_shared_layout, operand_layout, allocate_records, axes, copy_async, load_records, opaque, operand, record_pointers, store_sums,
 )  # fmt: skip
 
 WARPS = 4  # in each of the three roles
@@ -42,8 +42,8 @@ def _part_start(width: int, part: int) -> int:
 
 
 @gluon.constexpr_function
-def _sums_layout(width: int, part: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _part_width(width, part), 16])
+def _sums_layout(width: int, part: int, dtype: gl.dtype) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _part_width(width, part), 256 // dtype.primitive_bitwidth])
 
 
 @gluon.constexpr_function
@@ -96,7 +96,7 @@ def _copy(
         turn += 1
         following = _item(work, turn)
         codes, scales = record_pointers(weights, expert, group, groups, steps, 8, P)
-        pair, column = axes(32, 64, TOKEN_ROWS)
+        pair, column = axes(32, 64, token_copy_layout(x.dtype.element_ty))
         offsets = ()
         for chunk in gl.static_range(CHUNKS):
             place = first + gl.minimum(32 * chunk + pair, pairs - 1)
@@ -124,7 +124,7 @@ def _start(a: gl.tensor, ring: gl.tuple, stage: gl.tensor, sums: gl.tuple, WIDTH
     running = ()
     for part in gl.static_range(_parts(WIDTH)):
         tokens = _token_rows(ring, stage, _part_start(WIDTH, part), _part_width(WIDTH, part)).permute((1, 0))
-        same = gl.convert_layout(a, gl.DotOperandLayout(0, _sums_layout(WIDTH, part), 2), assert_trivial=True)
+        same = gl.convert_layout(a, operand_layout(0, _sums_layout(WIDTH, part, a.dtype), a.dtype), assert_trivial=True)
         running += (hopper.warpgroup_mma(same, tokens, sums[part], is_async=True),)
     return running
 
@@ -148,10 +148,10 @@ def _multiply_item(
     full, empty = barriers
     PARTS: gl.constexpr = _parts(WIDTH)
     dtype: gl.constexpr = ring[2].dtype
-    layout: gl.constexpr = _sums_layout(WIDTH, 0)
+    layout: gl.constexpr = _sums_layout(WIDTH, 0, dtype)
     sums0 = ()
     for part in gl.static_range(PARTS):
-        sums0 += (gl.zeros([64, _part_width(WIDTH, part)], gl.float32, _sums_layout(WIDTH, part)),)
+        sums0 += (gl.zeros([64, _part_width(WIDTH, part)], gl.float32, _sums_layout(WIDTH, part, dtype)),)
     sums1 = sums0
     if PLAN.overlap == 0:
         gl.assume(steps > 0)
@@ -161,7 +161,7 @@ def _multiply_item(
             running0 = _start(a0, ring, stage, sums0, WIDTH)
             a1 = operand(records, 1, dtype, layout, P)
             running1 = _start(a1, ring, stage, sums1, WIDTH)
-            done = hopper.warpgroup_mma_wait(0, running0 + running1 + (a0, a1))
+            done = hopper.warpgroup_mma_wait(0, running0 + running1)
             sums0, sums1 = done[:PARTS], done[PARTS : 2 * PARTS]
             mbarrier.arrive(empty.index(stage))
             stage, phase = _advance(stage, phase, PLAN.stages)
@@ -229,9 +229,9 @@ def wgmma_gemm(
 ) -> None:  # fmt: skip
     """Without `sources`, x is in sorted order, as `out` is."""
     STAGES: gl.constexpr = PLAN.stages
-    swizzled: gl.constexpr = gl.NVMMASharedLayout(128, 16)
+    swizzled: gl.constexpr = token_shared_layout(x.dtype.element_ty)
     ring = allocate_records(STAGES, 8, P) + (
-        gl.allocate_shared_memory(x.dtype.element_ty, [STAGES, 128, 64], swizzled),
+        gl.allocate_shared_memory(x.dtype.element_ty, [STAGES, 128 if PLAN.resident == 1 else 32, 64], swizzled),
         gl.allocate_shared_memory(x.dtype.element_ty, [STAGES, 32, 64], swizzled),
     )
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())

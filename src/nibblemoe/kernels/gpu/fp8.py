@@ -1,0 +1,111 @@
+"""w4a8: weights decoded straight to FP8, and activations rounded to it.
+
+FP8 tensor cores take column 16 t + 4 r + 2 i + b of a record from position 16 r + 4 t + 2 b + i of a row.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from nibblemoe.kernels.gpu import chain
+
+WARPS = 4  # one row each
+_COLUMNS = gl.constexpr(1024)
+_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [1, 32], [WARPS, 1], [1, 0]))
+_BYTE_ROWS = gl.constexpr(gl.BlockedLayout([1, 16], [1, 32], [WARPS, 1], [1, 0]))
+
+# Weights decode to 16 times their 16-bit value, which brings the largest to 360 of E4M3's 448.
+GAIN = gl.constexpr(16.0)
+
+# A block's eight magnitudes times its scale, rounded to E4M3, make a table of eight bytes. The constants are the
+# magnitudes times 2^-10 in float16.
+_TABLE = gl.constexpr("""{
+.reg .b32 scale, pair;
+.reg .b16 low, high;
+prmt.b32 scale, $2, 0, $3; shl.b32 scale, scale, 7;
+mov.b32 pair, 0x10000000; mul.f16x2 pair, pair, scale; cvt.rn.satfinite.e4m3x2.f16x2 low, pair;
+mov.b32 pair, 0x16001400; mul.f16x2 pair, pair, scale; cvt.rn.satfinite.e4m3x2.f16x2 high, pair;
+mov.b32 $0, {low, high};
+mov.b32 pair, 0x1A001800; mul.f16x2 pair, pair, scale; cvt.rn.satfinite.e4m3x2.f16x2 low, pair;
+mov.b32 pair, 0x1E001C00; mul.f16x2 pair, pair, scale; cvt.rn.satfinite.e4m3x2.f16x2 high, pair;
+mov.b32 $1, {low, high};
+}""")
+
+# Spread a word's 3-bit magnitudes into nibbles, look them up with prmt, and put the signs back. $5 is 2.
+_LOOK_UP = gl.constexpr("""{
+.reg .b32 by1, by2, by3, sixes, index, first, second, signs;
+mul.lo.u32 by1, $2, $5; mul.lo.u32 by2, by1, $5; mul.lo.u32 by3, by2, $5;
+prmt.b32 sixes, $2, by2, 0x7520;
+mul.lo.u32 index, sixes, $5; lop3.b32 index, sixes, index, 0x07070707, 0xE4; and.b32 index, index, 0x77777777;
+prmt.b32 first, $3, $4, index;
+shr.u32 index, index, 16;
+prmt.b32 second, $3, $4, index;
+prmt.b32 signs, by2, by3, 0x7351; lop3.b32 first, first, signs, 0x80808080, 0xF8;
+prmt.b32 signs, $2, by1, 0x7351; lop3.b32 $1, second, signs, 0x80808080, 0xF8;
+mov.b32 $0, first;
+}""")
+
+
+@gluon.jit
+def _for_each_word(upper: gl.tensor, lower: gl.tensor, words: gl.tensor) -> gl.tensor:
+    both = gl.join(upper, lower)
+    return gl.convert_layout(gl.join(both, both).reshape(words.shape), words.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def decode_fp8(words: gl.tensor, scales: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
+    """Words [4, 128] of this tile and scale words [4, 32] to weights [4, g, t, half, r, 4], within each lane."""
+    selector = gl.zeros_like(scales) + (0x4040 + 0x0202 * TILE)
+    upper = gl.inline_asm_elementwise(_TABLE, "=r,=r,r,r", [scales, selector], (gl.int32, gl.int32), True, 1)
+    lower = gl.inline_asm_elementwise(_TABLE, "=r,=r,r,r", [scales, selector + 0x0101], (gl.int32, gl.int32), True, 1)
+    two = 2 * gl.num_programs(2)  # unknown to ptxas, which would make shifts of it and crowd the integer pipe
+    operands = words, _for_each_word(upper[0], lower[0], words), _for_each_word(upper[1], lower[1], words), two
+    first, second = gl.inline_asm_elementwise(_LOOK_UP, "=r,=r,r,r,r,r", operands, (gl.int32, gl.int32), True, 1)
+    fours = gl.join(first, second)
+    fours = gl.join(gl.join(fours, fours), gl.join(fours, fours)).reshape(4, 1024)
+    fours = gl.convert_layout(fours, gl.BlockedLayout([1, 32], [1, 32], [4, 1], [1, 0]), assert_trivial=True)
+    weights = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [fours], gl.int8, True, 4)
+    return weights.to(gl.float8e4nv, bitcast=True).reshape(4, 8, 4, 2, 4, 4)
+
+
+@gluon.jit
+def round_rows(
+    x: gl.tensor, places: gl.tensor, input_weights: gl.tensor, out: gl.tensor, scales: gl.tensor,
+    count: gl.tensor, top_k: gl.tensor, x_stride_8: gl.tensor, columns_16: gl.tensor,
+    SORTED: gl.constexpr, CHAINED: gl.constexpr,
+) -> None:  # fmt: skip
+    """Round each row, scaled by the power of two that puts its largest value in [128, 256).
+
+    The rows are tokens, or if SORTED an up product's outputs, with `top_k` 1. `scales` gets, for each place, what
+    the sums of its row must be multiplied by.
+    """
+    chain.wait(CHAINED)
+    columns = columns_16 * 16
+    width = (columns + 63) // 64 * 64
+    index = gl.program_id(0) * 4 + gl.arange(0, 4, gl.SliceLayout(1, _ROWS))[:, None]
+    slot = gl.arange(0, 256, gl.SliceLayout(0, _ROWS))[None, :]
+    row = gl.load(places + index, index < count, -1) if SORTED else gl.where(index < count, index, -1)
+    column = gl.arange(0, _COLUMNS, gl.SliceLayout(0, _ROWS))[None, :]
+    x += row.to(gl.int64) * x_stride_8 * 8 + column
+    largest = gl.zeros([4, _COLUMNS], gl.float32, _ROWS)
+    for first in range(0, columns, _COLUMNS):
+        values = gl.load(x + first, (row >= 0) & (column < columns - first), 0.0)
+        largest = gl.maximum(largest, gl.abs(values.to(gl.float32)))
+    exponent = gl.maximum(gl.max(largest, 1).to(gl.int32, bitcast=True) >> 23, 16)[:, None] - 7
+    inverse = (254 - exponent << 23).to(gl.float32, bitcast=True)
+
+    place = gl.load(places + index * top_k + slot, (index < count) & (slot < top_k), -1)
+    scale = (exponent << 23).to(gl.float32, bitcast=True) * (1 / GAIN)
+    weight = 1.0 if input_weights is None else gl.load(input_weights + place, place >= 0)
+    gl.store(scales + place, scale * weight, place >= 0)
+
+    out_row = gl.convert_layout(row.reshape(4), gl.SliceLayout(1, _BYTE_ROWS))[:, None]
+    position = gl.arange(0, _COLUMNS, gl.SliceLayout(0, _BYTE_ROWS))[None, :]
+    for first in range(0, columns, _COLUMNS):
+        values = gl.load(x + first, (row >= 0) & (column < columns - first), 0.0)
+        rounded = (values.to(gl.float32) * inverse).to(gl.float8e4nv)
+        if SORTED:  # from the 16-bit positions 16 r + 8 i + 2 t + b
+            ordered = rounded.reshape(4, _COLUMNS // 64, 4, 2, 4, 2).permute(0, 1, 2, 4, 5, 3)
+        else:
+            ordered = rounded.reshape(4, _COLUMNS // 64, 4, 4, 2, 2).permute(0, 1, 3, 2, 5, 4)
+        ordered = gl.convert_layout(ordered.reshape(4, _COLUMNS), _BYTE_ROWS)
+        gl.store(out + (out_row * width + first + position), ordered, (out_row >= 0) & (position < width - first))
