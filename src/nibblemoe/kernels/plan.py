@@ -20,7 +20,8 @@ class Stream:
     split: int  # warps that share the K of one expert's rows
     tiles: int  # 16-row tiles a warp: 1 or 2
     depth: int  # 64-column steps that a warp loads at once
-    width: int = 8  # pairs in a tile
+    width: int = 8  # the most pairs in a tile: 8 or 16
+    prefetch: int = 0  # steps of a program's weights that are fetched into L2 at its start
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,8 @@ class Wgmma:
     widths: tuple[int, ...] = (16, 32, 64, 96, 128, 160)
     stages: int = 7
     unit: int = 32
-    skew: int = 0
-    fence: bool = True
-    overlap: int = 0
+    paired: int = 0
+    odd: bool = False
     regs: int = 224
     resident: int = 1
     ablate: bool = False

@@ -157,6 +157,10 @@ class Fp4Experts(nn.Module):
             "portable": spec.portable,
         }
 
+    def _arguments(self) -> dict[str, Any]:
+        """The constructor's arguments that would build this layer again."""
+        return _weight_arguments(self._tensors()) | self._options()
+
     def _fill(self, projections: Mapping[str, Projection], device: torch.device) -> None:
         check_values(projections)
         for store in self._up, self._down:
@@ -225,16 +229,17 @@ class Fp4Experts(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         ours = "_spec", "_spec_text", "_modules"
         module = {name: value for name, value in super().__getstate__().items() if name not in ours}
-        return {"version": _PICKLE_VERSION, "options": self._options(), "tensors": self._tensors(), "module": module}
+        return {"version": _PICKLE_VERSION, "arguments": self._arguments(), "module": module}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] > _PICKLE_VERSION:
             raise ValueError(f"this Fp4Experts was pickled in format {state['version']}: upgrade nibblemoe to open it")
-        Fp4Experts.__init__(self, **_arguments(stored_form.from_tensors(state["tensors"])), **state["options"])
+        Fp4Experts.__init__(self, **state["arguments"])
         self.__dict__.update(state["module"])
 
 
-def _arguments(projections: Mapping[str, Projection]) -> dict[str, Any]:
+def _weight_arguments(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    projections = stored_form.from_tensors(tensors)
     weights = {name: projection.weight for name, projection in projections.items()}
     return {"gate": None} | weights | {f"{name}_bias": projection.bias for name, projection in projections.items()}
 
@@ -248,7 +253,7 @@ def stream_experts(
         one = {key: tensor[None] for key, tensor in stored_form.to_tensors(read(expert)).items()}
         if layer is None:
             like = {key: tensor.to("meta").expand(count, *tensor.shape[1:]) for key, tensor in one.items()}
-            layer = Fp4Experts(**_arguments(stored_form.from_tensors(like)), **options)
+            layer = Fp4Experts(**_weight_arguments(like), **options)
             layer.to_empty(device=torch.device(device))
         if {key: tensor.shape[1:] for key, tensor in one.items()} != {
             key: all_.shape[1:] for key, all_ in like.items()
@@ -266,8 +271,8 @@ def stream_experts(
 
 def reference_output(layer: Fp4Experts, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """The reference's float32 result for this layer's weights and options, in the precision that the call runs in."""
-    options = layer._options()
+    options = layer._arguments()
     del options["batch_invariant"], options["portable"]
     if x.is_cuda and not uses_fp8(layer._spec, *ids.shape):
         options["precision"] = "w4a16"
-    return reference.fp4_experts(x, ids, weights, **_arguments(stored_form.from_tensors(layer._tensors())), **options)
+    return reference.fp4_experts(x, ids, weights, **options)

@@ -16,18 +16,22 @@ _BYTE_ROWS = gl.constexpr(gl.BlockedLayout([1, 16], [1, 32], [WARPS, 1], [1, 0])
 # Weights decode to 16 times their 16-bit value, which brings the largest to 360 of E4M3's 448.
 GAIN = gl.constexpr(16.0)
 
-# A block's eight magnitudes times its scale, rounded to E4M3, make a table of eight bytes. The constants are the
-# magnitudes times 2^-10 in float16.
-_TABLE = gl.constexpr("""{
+# For each scale byte, a block's eight magnitudes times that scale, rounded to E4M3, are 8 bytes of a table in shared
+# memory. The constants are the magnitudes times 2^-10 in float16. Gluon's own shared memory cannot be gathered from.
+_DECLARE_TABLE = gl.constexpr("{ .shared .align 1024 .b8 table[2048]; mov.u32 $0, table; }")
+_FILL_TABLE = gl.constexpr("""{
 .reg .b32 scale, pair;
-.reg .b16 low, high;
-prmt.b32 scale, $2, 0, $3; shl.b32 scale, scale, 7;
-mov.b32 pair, 0x10000000; mul.f16x2 pair, pair, scale; cvt.rn.satfinite.e4m3x2.f16x2 low, pair;
-mov.b32 pair, 0x16001400; mul.f16x2 pair, pair, scale; cvt.rn.satfinite.e4m3x2.f16x2 high, pair;
-mov.b32 $0, {low, high};
-mov.b32 pair, 0x1A001800; mul.f16x2 pair, pair, scale; cvt.rn.satfinite.e4m3x2.f16x2 low, pair;
-mov.b32 pair, 0x1E001C00; mul.f16x2 pair, pair, scale; cvt.rn.satfinite.e4m3x2.f16x2 high, pair;
-mov.b32 $1, {low, high};
+.reg .b16 e<4>;
+mul.lo.u32 scale, $2, 0x00800080;
+mov.b32 pair, 0x10000000; mul.f16x2 pair, pair, scale; cvt.rn.satfinite.e4m3x2.f16x2 e0, pair;
+mov.b32 pair, 0x16001400; mul.f16x2 pair, pair, scale; cvt.rn.satfinite.e4m3x2.f16x2 e1, pair;
+mov.b32 pair, 0x1A001800; mul.f16x2 pair, pair, scale; cvt.rn.satfinite.e4m3x2.f16x2 e2, pair;
+mov.b32 pair, 0x1E001C00; mul.f16x2 pair, pair, scale; cvt.rn.satfinite.e4m3x2.f16x2 e3, pair;
+mad.lo.u32 $0, $2, 8, $1; st.shared.v4.b16 [$0], {e0, e1, e2, e3};
+}""")
+_READ_TABLE = gl.constexpr("""{
+.reg .b32 entry;
+prmt.b32 entry, $2, 0, $3; mad.lo.u32 entry, entry, 8, $4; ld.shared.v2.b32 {$0, $1}, [entry];
 }""")
 
 # Spread a word's 3-bit magnitudes into nibbles, look them up with prmt, and put the signs back. $5 is 2.
@@ -52,11 +56,24 @@ def _for_each_word(upper: gl.tensor, lower: gl.tensor, words: gl.tensor) -> gl.t
 
 
 @gluon.jit
-def decode_fp8(words: gl.tensor, scales: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
+def make_table(dtype: gl.constexpr) -> gl.tensor:
+    """The address of the filled table if the operands are FP8, else 0. It is ready after the next barrier."""
+    if dtype == gl.float8e4nv:
+        table = gl.inline_asm_elementwise(_DECLARE_TABLE, "=r", [], gl.int32, False, 1)
+        byte = gl.arange(0, 256, gl.BlockedLayout([1], [32], [4], [0]))
+        gl.inline_asm_elementwise(_FILL_TABLE, "=&r,r,r", [table, byte], gl.int32, False, 1)
+        return table
+    else:
+        return gl.to_tensor(0)
+
+
+@gluon.jit
+def decode_fp8(words: gl.tensor, scales: gl.tensor, table: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
     """Words [4, 128] of this tile and scale words [4, 32] to weights [4, g, t, half, r, 4], within each lane."""
-    selector = gl.zeros_like(scales) + (0x4040 + 0x0202 * TILE)
-    upper = gl.inline_asm_elementwise(_TABLE, "=r,=r,r,r", [scales, selector], (gl.int32, gl.int32), True, 1)
-    lower = gl.inline_asm_elementwise(_TABLE, "=r,=r,r,r", [scales, selector + 0x0101], (gl.int32, gl.int32), True, 1)
+    selector = gl.zeros_like(scales) + (0x4440 + 2 * TILE)
+    upper = gl.inline_asm_elementwise(_READ_TABLE, "=r,=r,r,r,r", [scales, selector, table], (gl.int32, gl.int32), True, 1)
+    selector += 1
+    lower = gl.inline_asm_elementwise(_READ_TABLE, "=r,=r,r,r,r", [scales, selector, table], (gl.int32, gl.int32), True, 1)
     two = 2 * gl.num_programs(2)  # unknown to ptxas, which would make shifts of it and crowd the integer pipe
     operands = words, _for_each_word(upper[0], lower[0], words), _for_each_word(upper[1], lower[1], words), two
     first, second = gl.inline_asm_elementwise(_LOOK_UP, "=r,=r,r,r,r,r", operands, (gl.int32, gl.int32), True, 1)

@@ -61,6 +61,18 @@ def _load_weights(
 
 
 @gluon.jit
+def _prefetch(start: gl.tensor, live: gl.tensor, WORDS: gl.constexpr, S: gl.constexpr) -> None:
+    """The warps that read these words bring a share each into L2. For the down product, that fills up's tail."""
+    SHARE: gl.constexpr = WORDS // (2 * S.split // S.tiles) // 4 * 4
+    share = _warps() % S.split + (gl.program_id(0) % 2 * S.split if S.tiles == 1 else 0)
+    asm: gl.constexpr = """{
+    .reg .pred one; mov.u32 $0, %laneid; setp.lt.u32 one, $0, $2;
+    @one cp.async.bulk.prefetch.L2.global [$1], $3;
+    }"""
+    gl.inline_asm_elementwise(asm, "=&r,l,r,r", [start + share * SHARE, live.to(gl.int32), 4 * SHARE], gl.int32, False, 1)
+
+
+@gluon.jit
 def _first_weights(
     weights: gl.tensor, expert: gl.tensor, live: gl.tensor,
     ROWS: gl.constexpr, K: gl.constexpr, P: gl.constexpr, S: gl.constexpr,
@@ -72,6 +84,8 @@ def _first_weights(
     first = _warps() % S.split * S.depth
     record = ((expert.to(gl.int64) * (ROWS // 32) + tile // 2) * STEPS + first) * P.record
     left = gl.where(live, STEPS - first, 0)
+    if S.prefetch > 0:
+        _prefetch(weights + (record - first * P.record), live, min(S.prefetch, STEPS) * P.record, S)
     _, step, word = _axes(W, S.depth, 128, _lanes(W, S.depth, 4))
     words = weights + _per_warp(record, step) + (step * P.record + tile % 2 * 128 + word)
     words_left = _per_warp(left, step) - step
@@ -89,7 +103,7 @@ def _multiply(
     W: gl.constexpr = gl.num_warps()
     STRIDE: gl.constexpr = S.split * S.depth
     words, words_left, scales, scales_left, loaded = stream
-    warp, column, _ = _axes(W, 64 * S.depth, S.width, _x_layout(W))
+    warp, column, _ = _axes(W, 64 * S.depth, x_live.shape[2], _x_layout(W))
     column += warp % S.split * (64 * S.depth)
     x = x_rows + column
     sums = ()
@@ -112,7 +126,7 @@ def _multiply(
             updated += (mma(a, tokens, sums[tile]),)
         sums, loaded = updated, following
     if S.tiles == 2:
-        both = gl.join(sums[0], sums[1]).permute(0, 3, 1, 2).reshape(W, 32, S.width)
+        both = gl.join(sums[0], sums[1]).permute(0, 3, 1, 2).reshape(W, 32, x_live.shape[2])
         return gl.convert_layout(both, _sums_layout(W), assert_trivial=True)
     else:
         return sums[0]
@@ -198,20 +212,33 @@ def sorted_gemv(
     ROWS: gl.constexpr, K: gl.constexpr, P: gl.constexpr, S: gl.constexpr, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
     """One row of programs for each tile of up to 8 pairs. Without `sources`, x is in sorted order, as `out` is."""
-    W: gl.constexpr = gl.num_warps()
     if sources is not None:
         chain.wait(CHAINED)
     expert, first, pairs = read_tile(tiles, gl.program_id(1), gl.num_programs(1))
     stream = _first_weights(weights, _warps() * 0 + expert, _warps() * 0 < pairs, ROWS, K, P, S)
     if sources is None:
         chain.wait(CHAINED)
-    if pairs > 0:
-        factor = load_factors(factors, expert, P)
-        _, _, lane = _axes(W, 64, S.width, _x_layout(W))
-        token = first + lane if sources is None else gl.load(sources + first + lane, lane < pairs, 0)
-        sums = gl.sum(_multiply(stream, x + token.to(gl.int64) * x_stride_8 * 8, lane < pairs, K, P, S), 0)
-        pair = gl.arange(0, S.width, gl.SliceLayout(0, sums.type.layout))
-        weight = None if input_weights is None else gl.load(input_weights + first + pair, pair < pairs, 0.0)
-        values = finish(sums, factor, weight, bias, expert * ROWS + gl.program_id(0) * 16 * S.tiles, P)
-        column, place = _outputs(values, P)
-        gl.store(out + (first + place) * (ROWS // P.matrices) + column, values, place < pairs)
+    for WIDTH in gl.static_range(8, gl.constexpr(S.width + 1), 8):
+        if (pairs > WIDTH - 8) & (pairs <= WIDTH):
+            _multiply_tile(
+                x, factors, bias, sources, input_weights, out, x_stride_8, stream, expert, first, pairs,
+                WIDTH, ROWS, K, P, S,
+            )  # fmt: skip
+
+
+@gluon.jit
+def _multiply_tile(
+    x: gl.tensor, factors: gl.tensor, bias: gl.tensor, sources: gl.tensor, input_weights: gl.tensor, out: gl.tensor,
+    x_stride_8: gl.tensor, stream: gl.tuple, expert: gl.tensor, first: gl.tensor, pairs: gl.tensor,
+    WIDTH: gl.constexpr, ROWS: gl.constexpr, K: gl.constexpr, P: gl.constexpr, S: gl.constexpr,
+) -> None:  # fmt: skip
+    W: gl.constexpr = gl.num_warps()
+    factor = load_factors(factors, expert, P)
+    _, _, lane = _axes(W, 64, WIDTH, _x_layout(W))
+    token = first + lane if sources is None else gl.load(sources + first + lane, lane < pairs, 0)
+    sums = gl.sum(_multiply(stream, x + token.to(gl.int64) * x_stride_8 * 8, lane < pairs, K, P, S), 0)
+    pair = gl.arange(0, WIDTH, gl.SliceLayout(0, sums.type.layout))
+    weight = None if input_weights is None else gl.load(input_weights + first + pair, pair < pairs, 0.0)
+    values = finish(sums, factor, weight, bias, expert * ROWS + gl.program_id(0) * 16 * S.tiles, P)
+    column, place = _outputs(values, P)
+    gl.store(out + (first + place) * (ROWS // P.matrices) + column, values, place < pairs)

@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from nibblemoe.kernels.gpu import chain
+from nibblemoe.kernels.gpu.fp8 import make_table
 from nibblemoe.kernels.gpu.product import load_factors, mma
 from nibblemoe.kernels.gpu.sort import read_tile
 from nibblemoe.kernels.gpu.staging import (
@@ -35,6 +36,7 @@ def mma_gemm(
     P: gl.constexpr, WIDTH: gl.constexpr, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
     """One program: 128 rows by a tile of up to WIDTH pairs. Without `sources`, x is in sorted order, as `out` is."""
+    table = make_table(x.dtype.element_ty)
     chain.wait(CHAINED)
     expert, first, pairs = read_tile(tiles, gl.program_id(1), gl.num_programs(1))
     if pairs > 0:
@@ -58,6 +60,6 @@ def mma_gemm(
             _fetch(buffers, pointers, pair < pairs, step + _STAGES - 1, steps, P)
             records = load_records(buffers[0].index(stage), buffers[1].index(stage), P)
             b = tokens.index(stage).permute((1, 0)).load(operand_layout(1, layout, dtype))
-            sums0 = mma(operand(records, 0, dtype, layout, P), b, sums0)
-            sums1 = mma(operand(records, 1, dtype, layout, P), b, sums1)
+            sums0 = mma(operand(records, table, 0, dtype, layout, P), b, sums0)
+            sums1 = mma(operand(records, table, 1, dtype, layout, P), b, sums1)
         store_sums(sums0, sums1, (out, bias, input_weights, groups), factor, expert, group, first, pairs, P)

@@ -84,11 +84,11 @@ def load_records(codes: gl.shared_memory_descriptor, scales: gl.shared_memory_de
 
 @gluon.jit
 def operand(
-    records: gl.tuple, TILE: gl.constexpr, dtype: gl.constexpr, layout: gl.constexpr, P: gl.constexpr
+    records: gl.tuple, table: gl.tensor, TILE: gl.constexpr, dtype: gl.constexpr, layout: gl.constexpr, P: gl.constexpr
 ) -> gl.tensor:
     """One tile of each warp as the A operand [64, 64] of a product whose sums have `layout`."""
     if dtype == gl.float8e4nv:
-        a = decode_fp8(records[TILE], records[2], TILE)
+        a = decode_fp8(records[TILE], records[2], table, TILE)
     else:
         a = decode(records[TILE], records[2], TILE, dtype, P).reshape(4, 8, 4, 2, 8, 2)
     a = a.permute(0, 3, 1, 4, 2, 5).reshape(64, 64)

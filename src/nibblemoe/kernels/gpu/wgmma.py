@@ -15,6 +15,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from nibblemoe.kernels.gpu import chain
+from nibblemoe.kernels.gpu.fp8 import make_table
 from nibblemoe.kernels.gpu.product import load_factors
 from nibblemoe.kernels.gpu.sort import read_tile
 from nibblemoe.kernels.gpu.staging import (
@@ -130,61 +131,61 @@ def _start(a: gl.tensor, ring: gl.tuple, stage: gl.tensor, sums: gl.tuple, WIDTH
 
 
 @gluon.jit
-def _receive(
-    ring: gl.tuple, full: gl.shared_memory_descriptor, stage: gl.tensor, phase: gl.tensor,
-    HALF: gl.constexpr, P: gl.constexpr, PLAN: gl.constexpr,
+def _multiply_steps(
+    ring: gl.tuple, barriers: gl.tuple, state: gl.tuple,
+    STEPS: gl.constexpr, HALF: gl.constexpr, WIDTH: gl.constexpr, P: gl.constexpr, PLAN: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
+    """Add the next STEPS stages to the sums. Copies land in order, so one wait and one fence serve them all."""
+    full, empty = barriers
+    stage, phase, sums0, sums1 = state
+    PARTS: gl.constexpr = _parts(WIDTH)
+    dtype: gl.constexpr = ring[2].dtype
+    layout: gl.constexpr = _sums_layout(WIDTH, 0, dtype)
+    stages = (stage,)
+    for _ in gl.static_range(STEPS - 1):
+        stage, phase = _advance(stage, phase, PLAN.stages)
+        stages += (stage,)
     mbarrier.wait(full.index(stage), phase)
-    if PLAN.fence:
-        hopper.fence_async_shared()  # cp.async wrote the tokens, and wgmma reads them through another proxy
-    return load_records(ring[0].index(stage).slice(4 * HALF, 4), ring[1].index(stage).slice(4 * HALF, 4), P)
+    hopper.fence_async_shared()  # cp.async wrote the tokens, and wgmma reads them through another proxy
+    for step in gl.static_range(STEPS):
+        codes, scales = ring[0].index(stages[step]), ring[1].index(stages[step])
+        records = load_records(codes.slice(4 * HALF, 4), scales.slice(4 * HALF, 4), P)
+        if step > 0:
+            sums0 = _wait(PARTS, sums0)
+        sums0 = _start(operand(records, ring[4], 0, dtype, layout, P), ring, stages[step], sums0, WIDTH)
+        if step > 0:
+            sums1 = _wait(PARTS, sums1)
+        sums1 = _start(operand(records, ring[4], 1, dtype, layout, P), ring, stages[step], sums1, WIDTH)
+    done = hopper.warpgroup_mma_wait(0, sums0 + sums1)
+    for step in gl.static_range(STEPS):
+        mbarrier.arrive(empty.index(stages[step]))
+    stage, phase = _advance(stage, phase, PLAN.stages)
+    return stage, phase, done[:PARTS], done[PARTS:]
+
+
+@gluon.jit
+def _wait(PENDING: gl.constexpr, running: gl.tuple) -> gl.tuple:
+    done = hopper.warpgroup_mma_wait(PENDING, running)
+    return (done,) if len(running) == 1 else done
 
 
 @gluon.jit
 def _multiply_item(
-    ring: gl.tuple, barriers: gl.tuple, stage: gl.tensor, phase: gl.tensor, steps: gl.tensor, item: gl.tuple, target: gl.tuple,
-    factors: gl.tuple, HALF: gl.constexpr, WIDTH: gl.constexpr, P: gl.constexpr, PLAN: gl.constexpr,
+    ring: gl.tuple, barriers: gl.tuple, stage: gl.tensor, phase: gl.tensor, steps: gl.tensor, item: gl.tuple,
+    target: gl.tuple, factors: gl.tuple, HALF: gl.constexpr, WIDTH: gl.constexpr, P: gl.constexpr, PLAN: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    full, empty = barriers
     PARTS: gl.constexpr = _parts(WIDTH)
-    dtype: gl.constexpr = ring[2].dtype
-    layout: gl.constexpr = _sums_layout(WIDTH, 0, dtype)
-    sums0 = ()
+    zeros = ()
     for part in gl.static_range(PARTS):
-        sums0 += (gl.zeros([64, _part_width(WIDTH, part)], gl.float32, _sums_layout(WIDTH, part, dtype)),)
-    sums1 = sums0
-    if PLAN.overlap == 0:
-        gl.assume(steps > 0)
-        for step in range(steps):
-            records = _receive(ring, full, stage, phase, HALF, P, PLAN)
-            a0 = operand(records, 0, dtype, layout, P)
-            running0 = _start(a0, ring, stage, sums0, WIDTH)
-            a1 = operand(records, 1, dtype, layout, P)
-            running1 = _start(a1, ring, stage, sums1, WIDTH)
-            done = hopper.warpgroup_mma_wait(0, running0 + running1)
-            sums0, sums1 = done[:PARTS], done[PARTS : 2 * PARTS]
-            mbarrier.arrive(empty.index(stage))
-            stage, phase = _advance(stage, phase, PLAN.stages)
-    else:
-        records = _receive(ring, full, stage, phase, HALF, P, PLAN)
-        a0 = operand(records, 0, dtype, layout, P)
-        gl.assume(steps > 0)
-        for step in range(steps):
-            running0 = _start(a0, ring, stage, sums0, WIDTH)
-            a1 = operand(records, 1, dtype, layout, P)
-            running1 = _start(a1, ring, stage, sums1, WIDTH)
-            next_stage, next_phase = _advance(stage, phase, PLAN.stages)
-            last = step == steps - 1  # which decodes its own records again, to no purpose but a loop without a branch
-            records = _receive(
-                ring, full, gl.where(last, stage, next_stage), gl.where(last, phase, next_phase), HALF, P, PLAN
-            )
-            sums0 = hopper.warpgroup_mma_wait(PARTS, running0 + (a0,))[:PARTS]
-            a0 = operand(records, 0, dtype, layout, P)
-            if PLAN.overlap == 2:
-                mbarrier.wait(full.index(stage), phase)
-            sums1 = hopper.warpgroup_mma_wait(0, running1 + (a1,))[:PARTS]
-            mbarrier.arrive(empty.index(stage))
-            stage, phase = next_stage, next_phase
+        zeros += (gl.zeros([64, _part_width(WIDTH, part)], gl.float32, _sums_layout(WIDTH, part, ring[2].dtype)),)
+    state = stage, phase, zeros, zeros
+    AT_ONCE: gl.constexpr = 2 if WIDTH <= PLAN.paired else 1
+    for _ in range(steps // AT_ONCE):
+        state = _multiply_steps(ring, barriers, state, AT_ONCE, HALF, WIDTH, P, PLAN)
+    if AT_ONCE == 2 and PLAN.odd:
+        if steps % 2 == 1:
+            state = _multiply_steps(ring, barriers, state, 1, HALF, WIDTH, P, PLAN)
+    stage, phase, sums0, sums1 = state
     expert, first, pairs, group = item
     for part in gl.static_range(PARTS):
         store_sums(
@@ -202,12 +203,6 @@ def _multiply(
     _, _, groups, steps = work
     stage, phase, turn = 0, 0, 0
     item = _item(work, turn)
-    if HALF == 1 and PLAN.skew > 0:
-        if item[2] > 64:
-            mbarrier.wait(barriers[0].index(0), 0)
-            gl.inline_asm_elementwise(
-                "nanosleep.u32 $1; mov.u32 $0, 0;", "=r,r", [gl.to_tensor(PLAN.skew)], gl.int32, False, 1
-            )
     while item[2] > 0:
         turn += 1
         following = _item(work, turn)
@@ -233,6 +228,7 @@ def wgmma_gemm(
     ring = allocate_records(STAGES, 8, P) + (
         gl.allocate_shared_memory(x.dtype.element_ty, [STAGES, 128 if PLAN.resident == 1 else 32, 64], swizzled),
         gl.allocate_shared_memory(x.dtype.element_ty, [STAGES, 32, 64], swizzled),
+        make_table(x.dtype.element_ty),
     )
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())

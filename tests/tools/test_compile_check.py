@@ -1,0 +1,66 @@
+"""The kernels compile cleanly for every architecture, and the check that says so can fail."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+from tools import compile_check, sass
+
+ROOT = Path(__file__).parents[2]
+PRODUCT = "HGMMA.64x16x16.F32.BF16 R24, R40, gdesc[UR4], R24, gsb0"
+OTHER = "HGMMA.64x16x16.F32.BF16 R32, R44, gdesc[UR4], R32, gsb0"
+
+
+def wait(pending):
+    return f"WARPGROUP.DEPBAR.LE gsb0, {pending:#x}"
+
+
+@pytest.mark.parametrize("arch", compile_check.SHARED_LIMITS)
+def test_covering_configurations_compile_without_faults(arch):
+    command = [sys.executable, "-m", "tools.compile_check", "--arch", str(arch)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "src"), *sys.path])}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr[-2000:]
+    assert int(done.stdout.split(": ")[-1].split()[0]) > 20
+
+
+@pytest.mark.parametrize(
+    ("instructions", "races"),
+    [
+        ([PRODUCT, wait(0), "MOV R43, RZ"], 0),
+        ([PRODUCT, "MOV R43, RZ", wait(0)], 1),
+        ([PRODUCT, "MOV R44, R43", "ISETP.NE.AND P0, PT, R40, RZ, PT", "STS [R40], R41", wait(0)], 0),
+        ([PRODUCT, "LDS.128 R37, [R2]", "IMAD.WIDE R39, R2, R3, R4", "SHFL.IDX PT, R41, R2, R3, R4", wait(0)], 3),
+        ([PRODUCT, "FMUL R2, R31, R3", wait(0)], 1),
+        ([PRODUCT, OTHER, wait(1), "MOV R40, RZ", "MOV R44, RZ", wait(0)], 1),
+        (["MOV R40, RZ", PRODUCT, "@P0 BRA 0x0", wait(0)], 1),
+        ([PRODUCT, "@P0 BRA 0x30", wait(0), "MOV R40, RZ"], 1),
+        (["EXIT", PRODUCT], 1),
+    ],
+)
+def test_operand_races_are_found(instructions, races):
+    assert len(sass.operand_races([*instructions, "EXIT"])) == races
+
+
+def launch_of(name, arch):
+    launches = compile_check.distinct_launches([next(compile_check.covering_cases())], arch)
+    return next(launch for launch in launches if launch.kernel.__name__ == name)
+
+
+def test_a_weakened_wait_in_the_real_kernel_is_a_race():
+    binary = sass.disassemble(compile_check.compile_launch(launch_of("wgmma_gemm", 90), 90).asm["cubin"])
+    assert sass.operand_races(binary.instructions) == []
+    assert sass.operand_races([wait(1) if line == wait(0) else line for line in binary.instructions])
+    assert not sass.is_serialised(binary.instructions)
+    assert sass.is_serialised([PRODUCT, wait(0), OTHER, wait(0)])
+
+
+def test_spills_and_shared_memory_are_faults(monkeypatch):
+    monkeypatch.setitem(compile_check.SHARED_LIMITS, 86, 1024)
+    found = compile_check.faults(launch_of("mma_gemm", 86)._replace(registers=48), 86)
+    assert [fault.split()[0] for fault in found] == ["spills", "needs"]

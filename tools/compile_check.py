@@ -1,0 +1,127 @@
+"""Compile the kernels without a GPU, and fail on spills, too much shared memory, or an unsafe or serialised wgmma.
+
+    python -m tools.compile_check          one of each kernel for each architecture, and each way of decoding
+    python -m tools.compile_check --all    every tile, with every way of decoding and every epilogue
+"""
+
+import argparse
+import multiprocessing
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from typing import NamedTuple
+
+import torch
+import triton
+
+from nibblemoe.formats.activation import ACTIVATIONS, Activation
+from nibblemoe.kernels.gpu.experts import possible_launches
+from nibblemoe.kernels.gpu.launch import Launch, compile_launch
+from nibblemoe.kernels.plan import OLDEST_FP8_ARCH
+from nibblemoe.kernels.records import RecordLayout
+from nibblemoe.kernels.spec import LayerSpec
+from nibblemoe.measure.shapes import SHAPES
+from tools import sass
+
+# The most shared memory that one program can have, in bytes.
+SHARED_LIMITS = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
+
+
+class Case(NamedTuple):
+    layer: LayerSpec
+    top_k: int = 8
+    dtype: torch.dtype = torch.bfloat16
+    biased: bool = False
+
+
+def _activation(name: str, limit: float | None = None, gated: bool = True) -> dict:
+    return {"activation": Activation.checked(name, limit, None, gated=gated), "gated": gated}
+
+
+_PLAIN = LayerSpec("nvfp4", 256, 2048, 512, **_activation("silu"))
+_RAGGED = LayerSpec("mxfp4", 1024, 2880, 736, **_activation("swiglu_oai"), weight_on_input=True)
+_WIDE = {"format": "mxfp4", "wide_up": True, "wide_down": True}
+
+
+def covering_cases() -> Iterator[Case]:
+    yield Case(_PLAIN)
+    yield Case(replace(_RAGGED, precision="w4a8"), 16, torch.float16, biased=True)
+    yield Case(replace(_PLAIN, **_WIDE, **_activation("relu2", gated=False)))
+
+
+def all_cases() -> Iterator[Case]:
+    yield from covering_cases()
+    for shape in SHAPES.values():
+        sizes = shape.format, shape.experts, shape.hidden, shape.inner
+        yield Case(LayerSpec(*sizes, **_activation(shape.activation)), shape.top_k, biased=shape.biases)
+    decodings = product(({"format": "nvfp4"}, {"format": "mxfp4"}, _WIDE), (torch.bfloat16, torch.float16))
+    ungated = replace(_RAGGED, **_activation("gelu", gated=False))
+    for (decoding, dtype), layer in product(decodings, (_PLAIN, _RAGGED, ungated)):
+        yield Case(replace(layer, **decoding, precision="w4a8"), 8, dtype, biased=layer is not _PLAIN)
+    for name in ACTIVATIONS:
+        yield Case(replace(_PLAIN, **_activation(name)))
+        yield Case(replace(_PLAIN, **_activation(name, 10.0)))
+        if name != "swiglu_oai":
+            yield Case(replace(_PLAIN, **_activation(name, gated=False)))
+
+
+def distinct_launches(cases: list[Case], arch: int) -> list[Launch]:
+    found = {}
+    for layer, top_k, dtype, biased in cases:
+        layer = layer if arch >= OLDEST_FP8_ARCH else replace(layer, precision="w4a16")
+        up, down = (RecordLayout(side, torch.device("meta")).allocate(biased) for side in (layer.up, layer.down))
+        dtypes = (dtype, torch.int64, dtype) if biased else (dtype, torch.int32, torch.float32)
+        for portable in False, True:
+            for launch in possible_launches(replace(layer, portable=portable), up, down, 1 << 20, top_k, dtypes, arch):
+                found[launch.variant()] = launch
+    return list(found.values())
+
+
+def faults(launch: Launch, arch: int) -> list[str]:
+    compiled = compile_launch(launch, arch)
+    binary = sass.disassemble(compiled.asm["cubin"])
+    found = [f"wgmma operand race at {race}" for race in sass.operand_races(binary.instructions)[:3]]
+    if binary.spilled_bytes:
+        found.append(f"spills {binary.spilled_bytes} bytes at {binary.registers} registers")
+    if (shared := compiled.metadata.shared + binary.static_shared_bytes) > SHARED_LIMITS[arch]:
+        found.append(f"needs {shared} bytes of shared memory, of {SHARED_LIMITS[arch]}")
+    if sass.is_serialised(binary.instructions):
+        found.append("ptxas serialised its wgmma instructions")
+    return found
+
+
+_jobs: list[tuple[Launch, int]] = []  # the workers are forked, and inherit these
+
+
+def _check(index: int) -> list[str]:
+    launch, arch = _jobs[index]
+    types = [str(getattr(argument, "dtype", "-")).removeprefix("torch.") for argument in launch.arguments[:8]]
+    try:
+        found = faults(launch, arch)
+    except Exception as error:
+        found = [f"does not compile: {error}"]
+    return [f"sm_{arch} {launch.kernel.__name__} {types} {launch.constants}: {fault}" for fault in found]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--all", action="store_true")
+    parser.add_argument("--arch", type=int, nargs="+", choices=SHARED_LIMITS, default=list(SHARED_LIMITS))
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    options = parser.parse_args()
+    cases = list(all_cases() if options.all else covering_cases())
+    _jobs.extend((launch, arch) for arch in options.arch for launch in distinct_launches(cases, arch))
+    failed = 0
+    with multiprocessing.get_context("fork").Pool(options.jobs) as pool:
+        for lines in pool.imap_unordered(_check, range(len(_jobs))):
+            failed += bool(lines)
+            for line in lines:
+                print(line, flush=True)
+    print(f"triton {triton.__version__}: {len(_jobs)} kernels compiled, {failed} with faults")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
