@@ -43,7 +43,7 @@ class Wgmma:
     unit: int = 32
     paired: int = 0
     odd: bool = False
-    regs: int = 224
+    regs: int = 232
     resident: int = 1
     ablate: bool = False
     fp8: bool = False

@@ -9,7 +9,7 @@ from nibblemoe.kernels.gpu.fp8 import make_table
 from nibblemoe.kernels.gpu.product import load_factors, mma
 from nibblemoe.kernels.gpu.sort import read_tile
 from nibblemoe.kernels.gpu.staging import (
-    token_copy_layout, token_shared_layout, operand_layout, allocate_records, axes, copy_async, load_records, operand, record_pointers, store_sums,
+    token_copy_layout, token_shared_layout, operand_layout, allocate_records, axes, copy_async, load_records, operand, copy_records, locate_records, store_sums,
 )  # fmt: skip
 
 WARPS = 4
@@ -23,9 +23,8 @@ def _fetch(
 ) -> None:
     if step < steps:
         stage = step % _STAGES
-        copy_async(buffers[0].index(stage), pointers[0] + step * P.record)
-        copy_async(buffers[1].index(stage), pointers[1] + step * P.record)
-        copy_async(buffers[2].index(stage), pointers[2] + step * 64, live)
+        copy_records(buffers, stage, pointers[0], step, P)
+        copy_async(buffers[2].index(stage), pointers[1] + step * 64, live)
     async_copy.commit_group()
 
 
@@ -44,7 +43,7 @@ def mma_gemm(
         group = gl.program_id(0) * 4
         pair, column = axes(WIDTH, 64, token_copy_layout(dtype))
         token = first + pair if sources is None else gl.load(sources + first + pair, pair < pairs, 0)
-        pointers = record_pointers(weights, expert, group, groups, steps, 4, P) + (x + (token * steps * 64 + column),)
+        pointers = locate_records(weights, expert, group, groups, steps, 4, P), x + (token * steps * 64 + column)
         tokens = gl.allocate_shared_memory(dtype, [_STAGES, WIDTH, 64], token_shared_layout(dtype))
         buffers = allocate_records(_STAGES, 4, P) + (tokens,)
         for step in gl.static_range(_STAGES - 1):

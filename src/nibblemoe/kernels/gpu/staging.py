@@ -59,17 +59,23 @@ def _scale_copy_layout(groups: int, words: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def record_pointers(
+def locate_records(
     weights: gl.tensor, expert: gl.tensor, first: gl.tensor, groups: gl.tensor, steps: gl.tensor,
     GROUPS: gl.constexpr, P: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """The first step's codes and scales of row groups `first` and on. The last group stands in for those after it."""
+    """Where row groups `first` and on start. The last group of a matrix stands in for those after it."""
     WORDS: gl.constexpr = 32 // P.lanes_per_scale
-    base = weights + (expert * groups + first).to(gl.int64) * steps * P.record
     group, word = axes(GROUPS, CODE_WORDS, _WORDS)
-    codes = base + (gl.minimum(group, groups - 1 - first) * steps * P.record + word)
-    group, word = axes(GROUPS, WORDS, _scale_copy_layout(GROUPS, WORDS))
-    return codes, base + (gl.minimum(group, groups - 1 - first) * steps * P.record + CODE_WORDS + word)
+    scale_group, scale = axes(GROUPS, WORDS, _scale_copy_layout(GROUPS, WORDS))
+    base = weights + (expert * groups + first).to(gl.int64) * steps * P.record
+    codes = base + gl.minimum(group, groups - 1 - first) * steps * P.record + word
+    return codes, base + gl.minimum(scale_group, groups - 1 - first) * steps * P.record + CODE_WORDS + scale
+
+
+@gluon.jit
+def copy_records(buffers: gl.tuple, stage: gl.tensor, located: gl.tuple, step: gl.tensor, P: gl.constexpr) -> None:
+    copy_async(buffers[0].index(stage), located[0] + step.to(gl.int64) * P.record)
+    copy_async(buffers[1].index(stage), located[1] + step.to(gl.int64) * P.record)
 
 
 @gluon.jit

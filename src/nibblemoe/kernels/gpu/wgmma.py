@@ -19,7 +19,7 @@ from nibblemoe.kernels.gpu.fp8 import make_table
 from nibblemoe.kernels.gpu.product import load_factors
 from nibblemoe.kernels.gpu.sort import read_tile
 from nibblemoe.kernels.gpu.staging import (
-    token_copy_layout, token_shared_layout, operand_layout, allocate_records, axes, copy_async, load_records, opaque, operand, record_pointers, store_sums,
+    token_copy_layout, token_shared_layout, operand_layout, allocate_records, axes, copy_async, load_records, opaque, operand, copy_records, locate_records, store_sums,
 )  # fmt: skip
 
 WARPS = 4  # in each of the three roles
@@ -90,29 +90,27 @@ def _copy(
 ) -> None:  # fmt: skip
     _, _, groups, steps = work
     full, empty = barriers
-    CHUNKS: gl.constexpr = _width(PLAN, _widths(PLAN) - 1) // 32
+    CHUNKS: gl.constexpr = (_width(PLAN, _widths(PLAN) - 1) + 31) // 32
     stage, phase, turn = 0, 1, 0
     expert, first, pairs, group = _item(work, turn)
     while pairs > 0:
         turn += 1
         following = _item(work, turn)
-        codes, scales = record_pointers(weights, expert, group, groups, steps, 8, P)
+        located = locate_records(weights, expert, group, groups, steps, 8, P)
         pair, column = axes(32, 64, token_copy_layout(x.dtype.element_ty))
         offsets = ()
         for chunk in gl.static_range(CHUNKS):
-            place = first + gl.minimum(32 * chunk + pair, pairs - 1)
-            offsets += ((place if sources is None else gl.load(sources + place)) * steps * 64 + column,)
+            place = opaque(first + 32 * chunk) + pair
+            token = place if sources is None else gl.load(sources + place, pair < pairs - 32 * chunk, 0)
+            offsets += (token * steps * 64 + column,)
         for step in range(steps):
-            columns = opaque(step) * 64
+            now, left = opaque(step), opaque(pairs) - pair
             mbarrier.wait(empty.index(stage), phase)
-            copy_async(ring[0].index(stage), codes + step * P.record)
-            copy_async(ring[1].index(stage), scales + step * P.record)
+            copy_records(ring, stage, located, now, P)
             for chunk in gl.static_range(CHUNKS):
                 if chunk == 0 or pairs > 32 * chunk:
-                    live = pair < pairs - 32 * chunk
-                    copy_async(
-                        _token_rows(ring, stage, 32 * chunk, 32), x + (offsets[chunk] + columns).to(gl.uint32), live
-                    )
+                    source = x + (offsets[chunk] + now * 64).to(gl.uint32)
+                    copy_async(_token_rows(ring, stage, 32 * chunk, 32), source, left > 32 * chunk)
             async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
             stage, phase = _advance(stage, phase, PLAN.stages)
         expert, first, pairs, group = following
