@@ -1,7 +1,7 @@
 """Compile the kernels without a GPU, and fail on spills, too much shared memory, or an unsafe or serialised wgmma.
 
-    python -m tools.compile_check          one of each kernel for each architecture, and each way of decoding
-    python -m tools.compile_check --all    every tile, with every way of decoding and every epilogue
+python -m tools.compile_check          one of each kernel for each architecture, and each way of decoding
+python -m tools.compile_check --all    every tile, with every way of decoding and every epilogue
 """
 
 import argparse

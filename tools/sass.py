@@ -24,7 +24,9 @@ def disassemble(cubin: bytes) -> Binary:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name], text=True)
+        text = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name], text=True
+        )
     usage = {name: int(value) for name, value in re.findall(r"\b(REG|STACK|SHARED|LOCAL):(\d+)", text)}
     instructions = [line.strip() for line in re.findall(r"/\*[0-9a-f]{4,}\*/([^;]*);", text)]
     return Binary(usage["REG"], usage["STACK"] + usage["LOCAL"], usage["SHARED"], instructions)
@@ -90,7 +92,9 @@ def operand_races(instructions: list[str]) -> list[str]:
         if guard or len(operands) > 1 or not opcode.startswith(("BRA", "BRX", "EXIT")):
             paths.append((at + 1, groups))
     reached = {at for at, _ in seen}
-    unreached = [f"not analysed: {line}" for at, line in enumerate(instructions) if "GMMA" in line and at not in reached]
+    unreached = [
+        f"not analysed: {line}" for at, line in enumerate(instructions) if "GMMA" in line and at not in reached
+    ]
     return [f"{at * _INSTRUCTION_BYTES:#x}: {line}" for at, line in sorted(races.items())] + unreached
 
 

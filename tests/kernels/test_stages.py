@@ -7,7 +7,7 @@ pytest.importorskip("triton")
 
 from nibblemoe import Fp4Experts
 from nibblemoe.kernels import plan
-from nibblemoe.kernels.gpu import experts
+from nibblemoe.kernels.gpu import experts, schedule
 from nibblemoe.measure.shapes import Shape
 from nibblemoe.measure.timing import TOLERANCES, worst_row_error
 from nibblemoe.reference.fp8 import fp8_rows, fp8_weights
@@ -21,8 +21,8 @@ def stages(layer, x, ids, weights):
     gpu = experts.launcher(x.get_device())
     chosen = plan.large(layer._spec, *ids.shape, gpu.arch, False)
     with poisoned():
-        call = experts.Call(layer._spec, x, ids, weights, layer._up.packed, layer._down.packed, torch.empty_like(x))
-        launches = experts.launches(call, chosen, gpu.arch, gpu.processors)
+        call = schedule.Call(layer._spec, x, ids, weights, layer._up.packed, layer._down.packed, torch.empty_like(x))
+        launches = schedule.launches(call, chosen, gpu.arch, gpu.processors)
     gpu.run(launches)
     return [dict(zip(launch.kernel.arg_names, launch.arguments, strict=False)) for launch in launches]
 
@@ -34,7 +34,9 @@ def test_the_sort_places_each_valid_pair_once_and_tiles_cover_the_places(count, 
     ids = (torch.rand(tokens, 8, generator=generator, device="cuda") ** 3 * (count + 2)).int() - 1
     x = batch(shape, tokens, "cuda")[0]
     sort = stages(Fp4Experts(**on("cuda", arguments(shape))), x, ids, torch.ones(ids.shape, device="cuda"))[0]
-    ids, places, sources, tiles = (tensor.flatten().cpu() for tensor in (ids, sort["places"], sort["sources"], sort["tiles"]))
+    ids, places, sources, tiles = (
+        tensor.flatten().cpu() for tensor in (ids, sort["places"], sort["sources"], sort["tiles"])
+    )
     valid = (ids >= 0) & (ids < count)
     assert (places[~valid] == -1).all()
     assert torch.equal(places[valid].sort().values, torch.arange(int(valid.sum()), dtype=torch.int32))

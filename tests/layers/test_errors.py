@@ -42,7 +42,10 @@ def with_scale_byte(weight, expert, byte):
         ({"down_bias": torch.zeros(4, 32)}, r"down_bias must be \(4, 64\), got \(4, 32\)"),
         ({"up_bias": torch.full((4, 32), torch.nan)}, "up.bias of expert 0: it holds NaN or inf"),
         ({"gate": with_scale_byte(GIVEN["gate"], 2, 0x7F)}, r"gate.scales of expert 2: .* \(1, 0\) is NaN"),
-        ({"up": Fp4Tensor(GIVEN["up"].codes, GIVEN["up"].scales, 1e38)}, "up.global_scale of expert 0: 1e\\+38 is over"),
+        (
+            {"up": Fp4Tensor(GIVEN["up"].codes, GIVEN["up"].scales, 1e38)},
+            "up.global_scale of expert 0: 1e\\+38 is over",
+        ),
         ({"gate": None, "up": identity(16, 1025), "down": identity(16, 1025)}, "at most 1024 experts, got 1025"),
     ],
 )

@@ -68,7 +68,11 @@ def test_the_layer_shares_no_memory_with_its_arguments_or_its_state_dict(device)
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("down.codes", torch.zeros(5, 96, 79, dtype=torch.uint8), r"down.codes: expected \(5, 96, 80\), got \(5, 96, 79\)"),
+        (
+            "down.codes",
+            torch.zeros(5, 96, 79, dtype=torch.uint8),
+            r"down.codes: expected \(5, 96, 80\), got \(5, 96, 79\)",
+        ),
         ("down.scales", torch.ones(5, 96, 10), "down.scales must be torch.float8_e4m3fn, got torch.float32"),
         ("down.global_scale", torch.tensor([1, 1, torch.inf, 1, 1]), "down.global_scale of expert 2: .* inf"),
     ],
@@ -183,7 +187,12 @@ layer(*(tensor[:1] for tensor in call))
 
 def test_shapes_are_read_from_fp4_tensors_of_any_stride():
     given = arguments(NVFP4)
-    both = [torch.stack([getattr(given[name], field).view(torch.uint8) for name in ("gate", "up")], 2) for field in ("codes", "scales")]
+    both = [
+        torch.stack([getattr(given[name], field).view(torch.uint8) for name in ("gate", "up")], 2)
+        for field in ("codes", "scales")
+    ]
     for index, name in enumerate(("gate", "up")):
-        given[name] = Fp4Tensor(both[0][:, :, index], both[1][:, :, index].view(torch.float8_e4m3fn), given[name].global_scale)
+        given[name] = Fp4Tensor(
+            both[0][:, :, index], both[1][:, :, index].view(torch.float8_e4m3fn), given[name].global_scale
+        )
     assert_same_layer(Fp4Experts(**given), build("cpu", NVFP4))

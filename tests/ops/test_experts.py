@@ -95,7 +95,9 @@ def test_warmup_compiles_all_that_is_needed_and_a_second_process_compiles_nothin
     }
 
     def compiled_and_loaded_later(*flags):
-        done = subprocess.run([sys.executable, "-c", _EVERY_BATCH, *flags], env=environment, capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, "-c", _EVERY_BATCH, *flags], env=environment, capture_output=True, text=True
+        )
         assert done.returncode == 0, done.stderr
         return tuple(map(int, done.stdout.split()))
 

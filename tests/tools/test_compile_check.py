@@ -60,7 +60,8 @@ def test_a_weakened_wait_in_the_real_kernel_is_a_race():
     assert sass.is_serialised([PRODUCT, wait(0), OTHER, wait(0)])
 
 
-def test_spills_and_shared_memory_are_faults(monkeypatch):
-    monkeypatch.setitem(compile_check.SHARED_LIMITS, 86, 1024)
-    found = compile_check.faults(launch_of("mma_gemm", 86)._replace(registers=48), 86)
+def test_spills_and_shared_memory_are_faults():
+    """A tile of 256 pairs is too much for both."""
+    launch = launch_of("mma_gemm", 86)
+    found = compile_check.faults(launch._replace(constants=(launch.constants[0], 256, False)), 86)
     assert [fault.split()[0] for fault in found] == ["spills", "needs"]

@@ -4,13 +4,21 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nibblemoe.kernels.records import STEP_COLUMNS, padded
+from nibblemoe.kernels.records import padded
 from nibblemoe.kernels.spec import LayerSpec
 
 MAX_TOP_K = 16
 OLDEST_ARCH = 80
 OLDEST_FP8_ARCH = 89
 HOPPER = 90
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """An expert's pairs go to the fewest tiles of at most `width`, shared out as evenly as steps of `unit` allow."""
+
+    width: int
+    unit: int
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,10 @@ class Gemv:
     up: Stream
     down: Stream
 
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling(self.up.width, self.up.width)
+
 
 @dataclass(frozen=True)
 class Wgmma:
@@ -43,16 +55,21 @@ class Wgmma:
     unit: int = 32
     paired: int = 0
     odd: bool = False
-    regs: int = 232
-    resident: int = 1
-    ablate: bool = False
     fp8: bool = False
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling(self.widths[-1], self.unit)
 
 
 @dataclass(frozen=True)
 class Mma:
     width: int = 64
     fp8: bool = False
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling(self.width, self.width)
 
 
 Plan = Direct | Gemv | Wgmma | Mma

@@ -18,9 +18,9 @@ Rows are ordered so that the results which a lane holds after the product lie si
 Tensor cores take column 16 t + 2 j + b of a record from position 8 j + 2 t + b of the tokens in shared memory. A
 product that feeds another puts its rows at those positions.
 
-Scale bytes are unsigned E5M3: 2^(e - 15) (1 + m / 8), times a power of two that moves into the matrix's factor
-and gives its largest scale e = 30. That holds every E4M3 scale, and MXFP4 scales within `MXFP4_SPAN` of the largest in their matrix. Otherwise the
-product is "wide" and keeps E8M0 bytes. E5M3 has no zero and no sign, so both move into the codes.
+Scale bytes are unsigned E5M3, 2^(e - 15) (1 + m / 8), times a power of two that moves into the matrix's factor and
+gives its largest scale e = 30. That holds every E4M3 scale, and MXFP4 scales within `MXFP4_SPAN` of the largest.
+Otherwise the product is "wide" and keeps E8M0 bytes. E5M3 has no zero and no sign, so both move into the codes.
 """
 
 from functools import lru_cache

@@ -20,7 +20,7 @@ def combine(
     across = (hidden + COLUMNS - 1) // COLUMNS
     token = tl.program_id(0) // across
     column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
-    slots = ()
+    slots: tl.tuple = ()
     for slot in tl.static_range(TOP_K):
         place = tl.load(places + token * TOP_K + slot, cache_modifier=".cg")
         weight = 1.0 if routing_weights is None else tl.load(routing_weights + token * TOP_K + slot).to(tl.float32)

@@ -71,9 +71,13 @@ def make_table(dtype: gl.constexpr) -> gl.tensor:
 def decode_fp8(words: gl.tensor, scales: gl.tensor, table: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
     """Words [4, 128] of this tile and scale words [4, 32] to weights [4, g, t, half, r, 4], within each lane."""
     selector = gl.zeros_like(scales) + (0x4440 + 2 * TILE)
-    upper = gl.inline_asm_elementwise(_READ_TABLE, "=r,=r,r,r,r", [scales, selector, table], (gl.int32, gl.int32), True, 1)
+    upper = gl.inline_asm_elementwise(
+        _READ_TABLE, "=r,=r,r,r,r", [scales, selector, table], (gl.int32, gl.int32), True, 1
+    )
     selector += 1
-    lower = gl.inline_asm_elementwise(_READ_TABLE, "=r,=r,r,r,r", [scales, selector, table], (gl.int32, gl.int32), True, 1)
+    lower = gl.inline_asm_elementwise(
+        _READ_TABLE, "=r,=r,r,r,r", [scales, selector, table], (gl.int32, gl.int32), True, 1
+    )
     two = 2 * gl.num_programs(2)  # unknown to ptxas, which would make shifts of it and crowd the integer pipe
     operands = words, _for_each_word(upper[0], lower[0], words), _for_each_word(upper[1], lower[1], words), two
     first, second = gl.inline_asm_elementwise(_LOOK_UP, "=r,=r,r,r,r,r", operands, (gl.int32, gl.int32), True, 1)

@@ -54,7 +54,7 @@ def _warps() -> gl.tensor:
 def _load_weights(
     words: gl.tensor, words_live: gl.tensor, scales: gl.tensor, scales_live: gl.tensor, S: gl.constexpr
 ) -> gl.tuple:
-    loaded = (gl.load(scales, scales_live, 0, eviction_policy="evict_first"),)
+    loaded: gl.tuple = (gl.load(scales, scales_live, 0, eviction_policy="evict_first"),)
     for tile in gl.static_range(gl.constexpr(S.tiles)):
         loaded += (gl.load(words + tile * 128, words_live, 0, eviction_policy="evict_first"),)
     return loaded
@@ -69,7 +69,9 @@ def _prefetch(start: gl.tensor, live: gl.tensor, WORDS: gl.constexpr, S: gl.cons
     .reg .pred one; mov.u32 $0, %laneid; setp.lt.u32 one, $0, $2;
     @one cp.async.bulk.prefetch.L2.global [$1], $3;
     }"""
-    gl.inline_asm_elementwise(asm, "=&r,l,r,r", [start + share * SHARE, live.to(gl.int32), 4 * SHARE], gl.int32, False, 1)
+    gl.inline_asm_elementwise(
+        asm, "=&r,l,r,r", [start + share * SHARE, live.to(gl.int32), 4 * SHARE], gl.int32, False, 1
+    )
 
 
 @gluon.jit
@@ -106,7 +108,7 @@ def _multiply(
     warp, column, _ = _axes(W, 64 * S.depth, x_live.shape[2], _x_layout(W))
     column += warp % S.split * (64 * S.depth)
     x = x_rows + column
-    sums = ()
+    sums: gl.tuple = ()
     for _tile in gl.static_range(gl.constexpr(S.tiles)):
         sums += (gl.zeros([W, 16, x_live.shape[2]], gl.float32, _sums_layout(W)),)
     for step in range(0, (K + 63) // 64, STRIDE):
@@ -115,7 +117,7 @@ def _multiply(
         words += STRIDE * P.record
         scales += STRIDE * P.record
         following = _load_weights(words, words_left > step + STRIDE, scales, scales_left > step + STRIDE, S)
-        updated = ()
+        updated: gl.tuple = ()
         for tile in gl.static_range(gl.constexpr(S.tiles)):
             a = decode(
                 loaded[1 + tile].reshape(W * S.depth, 128), loaded[0].reshape(W * S.depth, 32),

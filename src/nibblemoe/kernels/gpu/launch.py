@@ -38,7 +38,6 @@ class Launch(NamedTuple):
     warps: int
     arguments: tuple[Any, ...]
     constants: tuple[Any, ...]
-    registers: int | None = None  # the most that a thread may start with
 
     def variant(self) -> tuple[Any, ...]:
         """Equal for launches that share a binary."""
@@ -64,7 +63,11 @@ def compile_launch(launch: Launch, arch: int) -> Any:
             if name not in _UNALIGNED:
                 alignment[index,] = [["tt.divisibility", 16]]
     source = (GluonASTSource if launch.kernel.is_gluon() else ASTSource)(launch.kernel, signature, constants, alignment)
-    options = {"num_warps": launch.warps, "enable_fp_fusion": True, "maxnreg": launch.registers, "launch_pdl": has_dependent_launch(arch)}
+    options = {
+        "num_warps": launch.warps,
+        "enable_fp_fusion": True,
+        "launch_pdl": has_dependent_launch(arch),
+    }
     return triton.compile(source, GPUTarget("cuda", arch, 32), options)
 
 

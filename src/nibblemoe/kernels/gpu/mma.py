@@ -9,8 +9,18 @@ from nibblemoe.kernels.gpu.fp8 import make_table
 from nibblemoe.kernels.gpu.product import load_factors, mma
 from nibblemoe.kernels.gpu.sort import read_tile
 from nibblemoe.kernels.gpu.staging import (
-    token_copy_layout, token_shared_layout, operand_layout, allocate_records, axes, copy_async, load_records, operand, copy_records, locate_records, store_sums,
-)  # fmt: skip
+    allocate_records,
+    axes,
+    copy_async,
+    copy_records,
+    load_records,
+    locate_records,
+    operand,
+    operand_layout,
+    store_sums,
+    token_copy_layout,
+    token_shared_layout,
+)
 
 WARPS = 4
 GROUPS = 4  # of 32 rows, in a program

@@ -61,7 +61,6 @@ and.b32 p3, $8, 0x40004000; and.b32 one, $8, 0x0E000E00; mad.lo.u32 p3, p3, 2, o
 @gluon.constexpr_function
 def _codes_asm(float16: bool, wide: bool) -> str:
     """Word $8 times scale $9 to eight weights. A wide scale is the true one, so the codes are made true first."""
-    if wide == 2: return "mov.b32 {$0,$1}, $8; mov.b32 {$2,$3}, $8; mov.b32 {$4,$5}, $8; mov.b32 {$6,$7}, $8;"
     kind = "f16x2" if float16 else "bf16x2"
     lines = ["{ .reg .b32 p<4>, zero, one;", _TO_FLOAT16 if float16 else _TO_BFLOAT16]
     lines.append("mov.b32 zero, 0x80008000; mov.b32 one, 0x7E807E80;")

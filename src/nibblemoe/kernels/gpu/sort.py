@@ -11,8 +11,6 @@ any order; no result depends on it, since a pair is a column of its own in each 
 The remaining programs copy x into the form that the large-batch kernels read.
 """
 
-from dataclasses import dataclass
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -24,14 +22,6 @@ FEWEST_BINS = 32 * WARPS  # a tensor with fewer elements than threads would repe
 CHUNK = gl.constexpr(1024)
 _SPREAD = gl.constexpr(gl.BlockedLayout([1], [32], [WARPS], [0]))
 _barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """An expert's pairs go to the fewest tiles of at most `width`, shared out as evenly as steps of `unit` allow."""
-
-    width: int
-    unit: int
 
 
 @gluon.jit
@@ -112,9 +102,10 @@ def _list_tiles(
     expert = gl.arange(0, total.shape[0], total.type.layout)
     for tile in range(gl.max(count, 0)):
         offset = (tile * narrow_units + gl.minimum(tile, wide)) * TILING.unit
-        pairs = gl.minimum((narrow_units + (tile < wide).to(gl.int32)) * TILING.unit, total - offset)
+        is_wide = gl.zeros_like(total) + tile < wide
+        pairs = gl.minimum((narrow_units + is_wide.to(gl.int32)) * TILING.unit, total - offset)
         entry = (place + offset).to(gl.int64) << 32 | (expert << 16 | pairs).to(gl.int64)
-        gl.store(tiles + (narrow_index + tile - wide + (tile < wide) * (wide_index - narrow_index + wide)), entry, tile < count)
+        gl.store(tiles + gl.where(is_wide, wide_index + tile, narrow_index + tile - wide), entry, tile < count)
     for first in range(gl.sum(count, 0), capacity, 256):
         spare = first + gl.arange(0, 256, _SPREAD)
         gl.store(tiles + spare, 0, spare < capacity)
@@ -157,6 +148,8 @@ def sort_pairs(
             gl.store(sources + place, pair // top_k, expert >= 0)
             gl.store(places + pair, gl.where(expert >= 0, place, -1), pair < pairs)
             if input_weights is not None:
-                gl.store(input_weights + place, gl.load(routing_weights + pair, expert >= 0).to(gl.float32), expert >= 0)
+                gl.store(
+                    input_weights + place, gl.load(routing_weights + pair, expert >= 0).to(gl.float32), expert >= 0
+                )
     elif x_copy is not None:
         copy_tokens(x, x_copy, gl.program_id(0) - 1 - chunks, tokens, x_stride_8.to(gl.int64) * 8, hidden_16 * 16)

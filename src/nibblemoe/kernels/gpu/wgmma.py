@@ -19,11 +19,24 @@ from nibblemoe.kernels.gpu.fp8 import make_table
 from nibblemoe.kernels.gpu.product import load_factors
 from nibblemoe.kernels.gpu.sort import read_tile
 from nibblemoe.kernels.gpu.staging import (
-    token_copy_layout, token_shared_layout, operand_layout, allocate_records, axes, copy_async, load_records, opaque, operand, copy_records, locate_records, store_sums,
-)  # fmt: skip
+    allocate_records,
+    axes,
+    copy_async,
+    copy_records,
+    load_records,
+    locate_records,
+    opaque,
+    operand,
+    operand_layout,
+    store_sums,
+    token_copy_layout,
+    token_shared_layout,
+)
+from nibblemoe.kernels.plan import Wgmma
 
 WARPS = 4  # in each of the three roles
 GROUPS = 8  # of 32 rows, in an item
+_REGISTERS = gl.constexpr(232)  # of a multiplying thread, which leaves a copying one 40
 
 
 @gluon.constexpr_function
@@ -48,12 +61,12 @@ def _sums_layout(width: int, part: int, dtype: gl.dtype) -> gl.NVMMADistributedL
 
 
 @gluon.constexpr_function
-def _width(plan: object, index: int) -> int:
+def _width(plan: Wgmma, index: int) -> int:
     return plan.widths[index] if index >= 0 else 0
 
 
 @gluon.constexpr_function
-def _widths(plan: object) -> int:
+def _widths(plan: Wgmma) -> int:
     return len(plan.widths)
 
 
@@ -98,7 +111,7 @@ def _copy(
         following = _item(work, turn)
         located = locate_records(weights, expert, group, groups, steps, 8, P)
         pair, column = axes(32, 64, token_copy_layout(x.dtype.element_ty))
-        offsets = ()
+        offsets: gl.tuple = ()
         for chunk in gl.static_range(CHUNKS):
             place = opaque(first + 32 * chunk) + pair
             token = place if sources is None else gl.load(sources + place, pair < pairs - 32 * chunk, 0)
@@ -120,7 +133,7 @@ def _copy(
 
 @gluon.jit
 def _start(a: gl.tensor, ring: gl.tuple, stage: gl.tensor, sums: gl.tuple, WIDTH: gl.constexpr) -> gl.tuple:
-    running = ()
+    running: gl.tuple = ()
     for part in gl.static_range(_parts(WIDTH)):
         tokens = _token_rows(ring, stage, _part_start(WIDTH, part), _part_width(WIDTH, part)).permute((1, 0))
         same = gl.convert_layout(a, operand_layout(0, _sums_layout(WIDTH, part, a.dtype), a.dtype), assert_trivial=True)
@@ -139,7 +152,7 @@ def _multiply_steps(
     PARTS: gl.constexpr = _parts(WIDTH)
     dtype: gl.constexpr = ring[2].dtype
     layout: gl.constexpr = _sums_layout(WIDTH, 0, dtype)
-    stages = (stage,)
+    stages: gl.tuple = (stage,)
     for _ in gl.static_range(STEPS - 1):
         stage, phase = _advance(stage, phase, PLAN.stages)
         stages += (stage,)
@@ -173,11 +186,11 @@ def _multiply_item(
     target: gl.tuple, factors: gl.tuple, HALF: gl.constexpr, WIDTH: gl.constexpr, P: gl.constexpr, PLAN: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     PARTS: gl.constexpr = _parts(WIDTH)
-    zeros = ()
+    zeros: gl.tuple = ()
     for part in gl.static_range(PARTS):
         zeros += (gl.zeros([64, _part_width(WIDTH, part)], gl.float32, _sums_layout(WIDTH, part, ring[2].dtype)),)
     state = stage, phase, zeros, zeros
-    AT_ONCE: gl.constexpr = 2 if WIDTH <= PLAN.paired else 1
+    AT_ONCE: gl.constexpr = 2 if PLAN.paired >= WIDTH else 1
     for _ in range(steps // AT_ONCE):
         state = _multiply_steps(ring, barriers, state, AT_ONCE, HALF, WIDTH, P, PLAN)
     if AT_ONCE == 2 and PLAN.odd:
@@ -224,7 +237,7 @@ def wgmma_gemm(
     STAGES: gl.constexpr = PLAN.stages
     swizzled: gl.constexpr = token_shared_layout(x.dtype.element_ty)
     ring = allocate_records(STAGES, 8, P) + (
-        gl.allocate_shared_memory(x.dtype.element_ty, [STAGES, 128 if PLAN.resident == 1 else 32, 64], swizzled),
+        gl.allocate_shared_memory(x.dtype.element_ty, [STAGES, 128, 64], swizzled),
         gl.allocate_shared_memory(x.dtype.element_ty, [STAGES, 32, 64], swizzled),
         make_table(x.dtype.element_ty),
     )
@@ -242,5 +255,5 @@ def wgmma_gemm(
             (_multiply, (ring, barriers, work, factors, out, bias, input_weights, 1, P, PLAN)),
         ],
         [4, 4],
-        [PLAN.regs, PLAN.regs],
+        [_REGISTERS, _REGISTERS],
     )

@@ -1,0 +1,166 @@
+"""The launches and the scratch memory of each plan.
+
+    direct   up, then down with the combine inside it
+    sorted   sort, up, down, combine; in FP8, each product's input is rounded just before it
+
+Values between the kernels are bfloat16 whatever the input is, since float16 would overflow on ordinary models.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from nibblemoe.kernels.gpu import combine, fp8, gemv, mma, sort, wgmma
+from nibblemoe.kernels.gpu.launch import Launch, has_dependent_launch
+from nibblemoe.kernels.gpu.product import Product
+from nibblemoe.kernels.gpu.tokens import copy_pieces
+from nibblemoe.kernels.plan import Direct, Gemv, Mma, Plan, Wgmma
+from nibblemoe.kernels.records import GROUP_ROWS, STEP_COLUMNS, padded
+from nibblemoe.kernels.spec import LayerSpec, Packed
+
+
+class Call(NamedTuple):
+    """At most `tokens_at_once` tokens, with x in 16-byte aligned rows and the rest contiguous."""
+
+    layer: LayerSpec
+    x: torch.Tensor
+    ids: torch.Tensor
+    weights: torch.Tensor
+    up: Packed
+    down: Packed
+    out: torch.Tensor
+
+
+class _Side(NamedTuple):
+    """One of the two products, in padded sizes."""
+
+    product: Product
+    rows: int
+    columns: int
+
+
+class _Order(NamedTuple):
+    """What the sort writes."""
+
+    sources: torch.Tensor
+    input_weights: torch.Tensor | None
+    places: torch.Tensor
+    tiles: torch.Tensor
+    x_copy: torch.Tensor | None
+
+
+class _Input(NamedTuple):
+    """A product's rows, the row of each place unless they are in sorted order, and any factor of each place."""
+
+    rows: torch.Tensor
+    sources: torch.Tensor | None = None
+    weights: torch.Tensor | None = None
+
+
+def launches(call: Call, plan: Plan, arch: int, processors: int) -> list[Launch]:
+    """Allocate the call's scratch memory and list its launches."""
+    chained = has_dependent_launch(arch)
+    return _direct(call, plan, chained) if isinstance(plan, Direct) else _sorted(call, plan, chained, processors)
+
+
+@lru_cache(maxsize=1024)
+def _sides(layer: LayerSpec) -> tuple[_Side, _Side]:
+    block, hidden, inner = layer.up.format.block, padded(layer.hidden), padded(layer.inner)
+    up = _Side(Product(block, layer.wide_up, layer.gated, layer.activation), inner * layer.up.matrices, hidden)
+    return up, _Side(Product(block, layer.wide_down, False, None), hidden, inner)
+
+
+def _direct(call: Call, plan: Direct, chained: bool) -> list[Launch]:
+    layer, x, ids, weights, up, down, out = call
+    (tokens, top_k), (first, second) = ids.shape, _sides(layer)
+    inner = x.new_empty((tokens * top_k, second.columns), dtype=torch.bfloat16)
+    before, after = (weights, None) if layer.weight_on_input else (None, weights)
+    return [
+        Launch(
+            gemv.direct_up,
+            (first.rows // (16 * plan.up.tiles), tokens * top_k, 1),
+            plan.up.split,
+            (x, *up, ids, before, inner, layer.experts, top_k, x.stride(0) // 8),
+            (first.rows, layer.hidden, first.product, plan.up, chained),
+        ),
+        Launch(
+            gemv.direct_down,
+            (second.rows // (16 * plan.down.tiles), tokens, 1),
+            plan.down.split << (top_k - 1).bit_length(),
+            (inner, *down, ids, after, out, layer.experts, top_k, layer.hidden),
+            (second.rows, second.columns, second.product, plan.down, chained),
+        ),
+    ]
+
+
+def _sorted(call: Call, plan: Gemv | Wgmma | Mma, chained: bool, processors: int) -> list[Launch]:
+    rounds = not isinstance(plan, Gemv) and plan.fp8
+    sorting, order = _sort(call, plan, not isinstance(plan, Gemv) and not rounds, chained)
+    result = [sorting]
+    given = _Input(call.x if order.x_copy is None else order.x_copy, order.sources, order.input_weights)
+    for side, packed in zip(_sides(call.layer), (call.up, call.down), strict=True):
+        if rounds:
+            rounding, given = _round(given, order.places, chained)
+            result.append(rounding)
+        out = call.x.new_empty((call.ids.numel(), side.rows // side.product.matrices), dtype=torch.bfloat16)
+        result.append(_product(side, packed, given, order.tiles, out, plan, chained, processors))
+        given = _Input(out)
+    return [*result, _combine(call, given.rows, order.places, chained)]
+
+
+def _sort(call: Call, plan: Gemv | Wgmma | Mma, copy_x: bool, chained: bool) -> tuple[Launch, _Order]:
+    layer, x, ids = call.layer, call.x, call.ids
+    (tokens, top_k), pairs, width = ids.shape, ids.numel(), padded(layer.hidden)
+    capacity = min(pairs, layer.experts + pairs // plan.tiling.width)
+    order = _Order(
+        x.new_empty(pairs, dtype=torch.int32),
+        x.new_empty(pairs, dtype=torch.float32) if layer.weight_on_input else None,
+        x.new_empty(pairs, dtype=torch.int32),
+        x.new_empty(capacity, dtype=torch.int64),
+        x.new_empty((tokens, width)) if copy_x else None,
+    )
+    programs = 1 + -(-pairs // sort.CHUNK.value) + (copy_pieces(tokens, width) if copy_x else 0)
+    inputs = ids, call.weights if layer.weight_on_input else None, x if copy_x else None
+    sizes = tokens, top_k, layer.experts, capacity, x.stride(0) // 8, layer.hidden // 16
+    constants = max(sort.FEWEST_BINS, 1 << (layer.experts - 1).bit_length()), plan.tiling, chained
+    return Launch(sort.sort_pairs, (programs, 1, 1), sort.WARPS, (*inputs, *order, *sizes), constants), order
+
+
+def _round(given: _Input, places: torch.Tensor, chained: bool) -> tuple[Launch, _Input]:
+    count, columns = given.rows.shape
+    rounded = places.new_empty((count, padded(columns)), dtype=torch.float8_e4m3fn)
+    scales = places.new_empty(places.shape, dtype=torch.float32)
+    sizes = count, places.shape[0] // count, given.rows.stride(0) // 8, columns // 16
+    arguments = given.rows, places, given.weights, rounded, scales, *sizes
+    launch = Launch(
+        fp8.round_rows, (-(-count // fp8.WARPS), 1, 1), fp8.WARPS, arguments, (given.sources is None, chained)
+    )
+    return launch, _Input(rounded, given.sources, scales)
+
+
+def _product(
+    side: _Side, packed: Packed, given: _Input, tiles: torch.Tensor, out: torch.Tensor,
+    plan: Gemv | Wgmma | Mma, chained: bool, processors: int,
+) -> Launch:  # fmt: skip
+    tensors = given.rows, *packed, given.sources, given.weights, tiles, out
+    groups, steps, capacity = side.rows // GROUP_ROWS, side.columns // STEP_COLUMNS, tiles.shape[0]
+    if isinstance(plan, Gemv):
+        stream = plan.down if given.sources is None else plan.up
+        grid = side.rows // (16 * stream.tiles), capacity, 1
+        constants = side.rows, given.rows.shape[1], side.product, stream, chained
+        return Launch(gemv.sorted_gemv, grid, stream.split, (*tensors, given.rows.stride(0) // 8), constants)
+    if isinstance(plan, Wgmma):
+        grid = min(processors, capacity * -(-groups // wgmma.GROUPS)), 1, 1
+        return Launch(wgmma.wgmma_gemm, grid, wgmma.WARPS, (*tensors, groups, steps, capacity), (side.product, plan))
+    grid = -(-groups // mma.GROUPS), capacity, 1
+    return Launch(mma.mma_gemm, grid, mma.WARPS, (*tensors, groups, steps), (side.product, plan.width, chained))
+
+
+def _combine(call: Call, rows: torch.Tensor, places: torch.Tensor, chained: bool) -> Launch:
+    layer, (tokens, top_k) = call.layer, call.ids.shape
+    grid = tokens * -(-layer.hidden // combine.COLUMNS), 1, 1
+    arguments = rows, places, None if layer.weight_on_input else call.weights, call.out, layer.hidden // 16
+    return Launch(combine.combine, grid, combine.WARPS, arguments, (top_k, combine.COLUMNS, chained))
