@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime import driver
+from triton.runtime.jit import JITCallable
 
 _POINTERS = {
     torch.bfloat16: "*bf16",
@@ -49,7 +50,17 @@ def has_dependent_launch(arch: int) -> bool:
     return arch >= 90
 
 
+def cache_key(function: JITCallable) -> str:
+    """Older Tritons give a key that depends on which helpers were hashed before, and so miss their own disk cache."""
+    if function.hash is None:
+        for name in function.fn.__code__.co_names:
+            if isinstance(helper := function.__globals__.get(name), JITCallable):
+                cache_key(helper)
+    return function.cache_key
+
+
 def compile_launch(launch: Launch, arch: int) -> Any:
+    cache_key(launch.kernel)
     names = launch.kernel.arg_names
     constants = dict(zip(names[len(launch.arguments) :], launch.constants, strict=True))
     signature, alignment = dict.fromkeys(names, "constexpr"), {}
