@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import torch
 
 import nibblemoe
+from nibblemoe.measure.error import TOLERANCE
 from nibblemoe.measure.inputs import Call, Weights
 from nibblemoe.measure.shapes import Shape
-from nibblemoe.measure.timing import TOLERANCES
 
 OURS: dict[str, dict[str, Any]] = {
     "nibblemoe": {},
@@ -51,4 +51,4 @@ def precision(name: str) -> str:
 
 
 def tolerance(name: str) -> float:
-    return TOLERANCES[precision(name)] if name in OURS else PEER_TOLERANCE
+    return TOLERANCE if name in OURS else PEER_TOLERANCE

@@ -17,8 +17,8 @@ import nibblemoe
 from benchmarks import contenders, results
 from benchmarks.peers import WHEELS
 from benchmarks.suites import SHAPES
-from nibblemoe.layers.experts import reference_output
 from nibblemoe.measure import timing
+from nibblemoe.measure.error import layer_error, worst_row_error
 from nibblemoe.measure.inputs import RANKS, Call, random_calls, random_weights
 
 DEVICE = torch.device("cuda", 0)
@@ -74,10 +74,10 @@ class ShapeBench:
         runs = [copies[i % len(copies)].bind(call, ranks_of(row["routing"])) for i, call in enumerate(self.calls[key])]
         checked, expected = self._checked(key), self.expected[key]
         out, again = (torch.cat([run() for run in runs[: len(checked)]]) for _ in range(2))
-        errors = {"error": max(timing.worst_row_error(each, expected) for each in (out, again))}
+        errors = {"error": max(worst_row_error(each, expected) for each in (out, again))}
         if contenders.precision(name) != "w4a16":
-            own = reference_output(copies[0].layer, *checked[0])
-            errors = {"error": timing.worst_row_error(out[: len(own)], own), "error_from_w4a16": errors["error"]}
+            own = layer_error(copies[0].layer, checked[0], out[: row["tokens"]], self.weights.arguments())
+            errors = {"error": own, "error_from_w4a16": errors["error"]}
         result = {kind: error if math.isfinite(error) else None for kind, error in errors.items()}
         result["repeatable"] = torch.equal(out, again)
         result["us"] = timing.eager_microseconds(runs) if row["eager"] else timing.graph_microseconds(runs)

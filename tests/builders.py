@@ -6,8 +6,8 @@ import torch
 
 from nibblemoe import Fp4Experts, Fp4Tensor, reference
 from nibblemoe.formats.spec import FORMATS
+from nibblemoe.measure.error import worst_row_error
 from nibblemoe.measure.inputs import random_weights
-from nibblemoe.measure.timing import worst_row_error
 
 # The worst row's relative error. One rounding to bfloat16 costs 0.0017 on average, and a GPU result has had three.
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 8e-3, torch.float16: 6e-3}

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from nibblemoe import Fp4Experts, Fp4Tensor, quantize, reference
-from nibblemoe.layers.experts import reference_output
+from nibblemoe.measure.error import TOLERANCE, layer_error, tolerance
 from nibblemoe.measure.shapes import Shape
-from nibblemoe.measure.timing import TOLERANCES, worst_row_error
 from nibblemoe.reference.fp8 import fp8_rows, fp8_weights
 from tests.builders import arguments, batch, fp4, identity, on, run, same_bits, to_first_expert
 
@@ -21,6 +20,7 @@ SHAPE = Shape(1104, 336, 4, 2)
     ("shape", "options", "dtype"),
     [
         (SHAPE, {}, torch.bfloat16),
+        (Shape(2048, 768, 4, 2), {}, torch.bfloat16),
         (Shape(1120, 352, 4, 2, "mxfp4", "swiglu_oai", biases=True), {}, torch.float16),
         (SHAPE, {"weight_on_input": True}, torch.bfloat16),
     ],
@@ -33,9 +33,20 @@ def test_agrees_with_its_reference(backend, shape, options, dtype):
         ids[::7, 0], ids[5] = -1, 4
         x *= torch.logspace(-1, 1, tokens, device=backend)[:, None]
         out = run(layer, x, ids, weights)
-        rounded = reference.fp4_experts(x, ids, weights, **given, precision="w4a8")
-        assert worst_row_error(out, rounded) < TOLERANCES["w4a8"]
-        assert worst_row_error(reference.fp4_experts(x, ids, weights, **given), rounded) > TOLERANCES["w4a8"]
+        assert layer_error(layer, (x, ids, weights), out, given) < tolerance(layer, dtype)
+        unrounded = reference.fp4_experts(x, ids, weights, **given)
+        assert layer_error(layer, (x, ids, weights), unrounded, given) > tolerance(layer, dtype)
+
+
+def test_the_check_sees_one_wrong_token_and_a_wrong_matrix_in_either_product(backend):
+    given = on(backend, arguments(SHAPE))
+    layer, call = Fp4Experts(**given, precision="w4a8"), batch(SHAPE, 200, backend)
+    out, bound = layer(*call), tolerance(layer, torch.bfloat16)
+    for name in "up", "down":
+        scaled = Fp4Tensor(given[name].codes, given[name].scales, given[name].global_scale * (1 + 2 * bound))
+        assert layer_error(layer, call, out, given | {name: scaled}) > bound
+    out[77] *= 1 + 2 * bound
+    assert layer_error(layer, call, out, given) > bound
 
 
 @pytest.mark.parametrize(("format", "scale_bytes"), [("nvfp4", (0, 127)), ("nvfp4", (0, 40)), ("mxfp4", (100, 125))])
@@ -95,4 +106,4 @@ def test_wide_scales_and_small_batches_match_the_reference_of_the_precision_they
     for down, tokens in (given["down"], 2), (Fp4Tensor(given["down"].codes, scales), 200):
         layer = Fp4Experts(**on(backend, given | {"down": down}), precision="w4a8")
         call = batch(shape, tokens, backend)
-        assert worst_row_error(run(layer, *call), reference_output(layer, *call)) < TOLERANCES["w4a16"]
+        assert layer_error(layer, call, run(layer, *call)) < TOLERANCE

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from nibblemoe import Fp4Experts, Fp4Tensor, reference
+from nibblemoe.measure.error import worst_row_error
 from nibblemoe.measure.inputs import random_weights
 from nibblemoe.measure.shapes import Shape
-from nibblemoe.measure.timing import worst_row_error
 from tests.builders import TOLERANCES, arguments, batch, check, on, run, same_bits
 
 SMALL = Shape(256, 192, 8, 4)

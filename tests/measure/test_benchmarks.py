@@ -14,6 +14,7 @@ from benchmarks.peers.stacks import stacks
 from benchmarks.peers.vllm_ops import global_routing
 from nibblemoe import reference
 from nibblemoe.measure import timing
+from nibblemoe.measure.error import worst_row_error
 from nibblemoe.measure.inputs import random_calls, random_weights
 from nibblemoe.measure.shapes import Shape
 
@@ -156,4 +157,4 @@ def test_fetch_keeps_only_the_named_parts_and_their_permissions(tmp_path):
 def test_a_peer_computes_the_same_layer(name, routing):
     weights, (call,) = random_weights(GPT_OSS, "cuda"), random_calls(GPT_OSS, 100, 1, routing, device="cuda")
     out = contenders.build(name, GPT_OSS, weights).bind(call, worker.ranks_of(routing))()
-    assert timing.worst_row_error(out, reference.fp4_experts(*call, **weights.arguments())) < contenders.PEER_TOLERANCE
+    assert worst_row_error(out, reference.fp4_experts(*call, **weights.arguments())) < contenders.PEER_TOLERANCE

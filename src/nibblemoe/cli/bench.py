@@ -13,10 +13,10 @@ from nibblemoe.cli import bench_output
 from nibblemoe.cli.bench_subject import check_memory, checkpoint_subject, random_subject
 from nibblemoe.formats.activation import ACTIVATIONS
 from nibblemoe.formats.spec import FORMATS
+from nibblemoe.layers.checks import PRECISIONS
 from nibblemoe.measure.inputs import ROUTINGS, check_routing
 from nibblemoe.measure.layer import LayerBench
 from nibblemoe.measure.shapes import SHAPES, Shape
-from nibblemoe.measure.timing import TOLERANCES
 
 DEFAULT_SHAPES = {"cuda": "qwen3.5-35b", "cpu": "granite-3.1-1b"}
 DEFAULT_TOKENS = {"cuda": [1, 16, 256, 4096], "cpu": [1, 16, 256]}
@@ -74,7 +74,7 @@ def bench(
     routing = _choice(routing, ROUTINGS, "--routing")
     format = None if format is None else _choice(format, FORMATS, "--format")
     activation = None if activation is None else _choice(activation, ACTIVATIONS, "--activation")
-    options = {"precision": _choice(precision, TOLERANCES, "--precision"), "batch_invariant": batch_invariant}
+    options = {"precision": _choice(precision, PRECISIONS, "--precision"), "batch_invariant": batch_invariant}
     if plot is not None:
         bench_output.check_plot(plot)
 
@@ -91,7 +91,7 @@ def bench(
     check_memory(4 * floats * max(counts), where, f"{max(counts)} tokens")
 
     subject.layer.warmup(max(counts), subject.shape.top_k, dtype=DTYPES[dtype])
-    runner = LayerBench(subject.layer, subject.shape, subject.reference, routing, DTYPES[dtype])
+    runner = LayerBench(subject.layer, subject.shape, subject.arguments, routing, DTYPES[dtype])
     outcome = bench_output.Outcome(
         layer=subject.name,
         shape=subject.shape,

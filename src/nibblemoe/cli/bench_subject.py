@@ -1,22 +1,19 @@
 """The layer that `nibblemoe bench` runs: random weights of some shape, or one layer of a checkpoint."""
 
-import functools
 import os
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from nibblemoe import reference
 from nibblemoe.checkpoint import load_experts
 from nibblemoe.checkpoint.dialects import FP8
 from nibblemoe.checkpoint.files import TensorFiles
 from nibblemoe.checkpoint.layout import find_layer
 from nibblemoe.checkpoint.names import names_by_layer
 from nibblemoe.checkpoint.source import CONFIG, Folder, open_source
-from nibblemoe.layers.experts import Fp4Experts, reference_output
+from nibblemoe.layers.experts import Fp4Experts
 from nibblemoe.measure.inputs import random_weights
-from nibblemoe.measure.layer import Reference
 from nibblemoe.measure.shapes import Shape
 
 _TOP_K_KEYS = ("num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_top_k", "moe_topk", "moe_k")
@@ -27,16 +24,13 @@ class Subject:
     name: str
     shape: Shape
     layer: Fp4Experts
-    reference: Reference
+    arguments: dict[str, Any] | None = None  # the weights as they were before the layer packed them
 
 
 def random_subject(name: str, shape: Shape, device: torch.device, seed: int, **options: Any) -> Subject:
     check_memory(2 * shape.layer_bytes, device, "this layer and the reference's copy of it")
     arguments = random_weights(shape, device, seed).arguments()
-    layer = Fp4Experts(**arguments, **options)
-    if layer.precision == "w4a16":  # from the weights as they were before the layer packed them
-        return Subject(name, shape, layer, functools.partial(reference.fp4_experts, **arguments))
-    return Subject(name, shape, layer, functools.partial(reference_output, layer))
+    return Subject(name, shape, Fp4Experts(**arguments, **options), arguments)
 
 
 def checkpoint_subject(
@@ -71,7 +65,7 @@ def checkpoint_subject(
         gated="gate.codes" in keys,
     )
     name = f"{checkpoint}, layer {index}" + ", quantised on load" * unquantised
-    return Subject(name, shape, layer, functools.partial(reference_output, layer))
+    return Subject(name, shape, layer)
 
 
 def _configured_top_k(source: Folder) -> int:

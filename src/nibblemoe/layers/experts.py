@@ -10,10 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from nibblemoe import reference
 from nibblemoe.formats import Fp4Tensor
 from nibblemoe.formats.activation import Activation
-from nibblemoe.kernels.plan import uses_fp8
 from nibblemoe.kernels.spec import LayerSpec
 from nibblemoe.layers import stored_form
 from nibblemoe.layers.checks import check_options, check_projections, check_values
@@ -267,12 +265,3 @@ def stream_experts(
         raise ValueError(f"a layer needs at least one expert, got {count}")
     layer._describe()
     return layer
-
-
-def reference_output(layer: Fp4Experts, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """The reference's float32 result for this layer's weights and options, in the precision that the call runs in."""
-    options = layer._arguments()
-    del options["batch_invariant"], options["portable"]
-    if x.is_cuda and not uses_fp8(layer._spec, *ids.shape):
-        options["precision"] = "w4a16"
-    return reference.fp4_experts(x, ids, weights, **options)

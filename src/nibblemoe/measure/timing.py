@@ -1,10 +1,9 @@
-"""Timers, a device's measured ceilings, the floor they put under a call, and the error of its output.
+"""Timers, a device's measured ceilings, and the floor that they put under a call.
 
 A timer takes a list of calls with their arguments bound, and gives the median time of one in microseconds.
 """
 
 import functools
-import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -17,7 +16,6 @@ from nibblemoe.measure.shapes import Shape
 
 Thunk = Callable[[], object]
 
-TOLERANCES = {"w4a16": 1e-2, "w4a8": 3e-2}  # of the worst row, against the float32 reference of that precision
 _MOST_CALLS = 24
 
 
@@ -130,12 +128,3 @@ def mean_work(shape: Shape, calls: Sequence[Call]) -> Work:
     local = [ids[ids >= 0] for ids in (call.ids.cpu() for call in calls)]
     experts, pairs = statistics.fmean(len(ids.unique()) for ids in local), statistics.fmean(map(len, local))
     return Work(experts * shape.expert_bytes, 2 * pairs * shape.expert_weights)
-
-
-def worst_row_error(out: torch.Tensor, expected: torch.Tensor) -> float:
-    """The largest |out[t] - expected[t]| / |expected[t]|. NaN, or anything but zeros for a row of zeros, is inf."""
-    if out.shape != expected.shape:
-        raise ValueError(f"the output is {tuple(out.shape)}, expected {tuple(expected.shape)}")
-    distance = (out.float() - expected.float()).norm(dim=-1)
-    errors = (distance / expected.float().norm(dim=-1)).where(distance != 0, 0)
-    return errors.nan_to_num(nan=math.inf, posinf=math.inf).max().item() if errors.numel() else 0.0

@@ -3,6 +3,9 @@
 y[t] = sum over k of  weight[t, k] * down_e(act(gate_e x[t]) * up_e x[t]),   e = id[t, k]
 """
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+
 import torch
 from torch.nn import functional
 
@@ -32,33 +35,64 @@ def fp4_experts(
 
     With precision "w4a8", both operands of every product are rounded to FP8.
     """
-    function = Activation.checked(activation, limit, alpha, gated=gate is not None)
-    if precision not in ("w4a16", "w4a8"):
-        raise ValueError(f"precision must be one of w4a16, w4a8, got {precision!r}")
+    biases = gate_bias, up_bias, down_bias
+    stages = Stages(gate, up, down, activation, *biases, limit, alpha, weight_on_input, precision)
+    return stages.outputs(stages.activations(x, topk_ids, topk_weights), topk_ids, topk_weights)
 
-    def project(
-        rows: torch.Tensor, factor: torch.Tensor | int, stack: Fp4Tensor, bias: torch.Tensor | None, expert: int
+
+@dataclass(frozen=True)
+class Stages:
+    """The layer's two halves, so that each can be checked on the input that a kernel gave it."""
+
+    gate: Fp4Tensor | None
+    up: Fp4Tensor
+    down: Fp4Tensor
+    activation: str = "silu"
+    gate_bias: torch.Tensor | None = None
+    up_bias: torch.Tensor | None = None
+    down_bias: torch.Tensor | None = None
+    limit: float | None = None
+    alpha: float | None = None
+    weight_on_input: bool = False
+    precision: str = "w4a16"
+
+    def __post_init__(self) -> None:
+        if self.precision not in ("w4a16", "w4a8"):
+            raise ValueError(f"precision must be one of w4a16, w4a8, got {self.precision!r}")
+
+    def activations(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """The input of the down product, [T, k, I]. It is zero for an id outside [0, E)."""
+        function = Activation.checked(self.activation, self.limit, self.alpha, gated=self.gate is not None)
+        inner = x.new_zeros((*ids.shape, self.up.shape[1]), dtype=torch.float32)
+        for expert, token, slot in self._pairs(ids):
+            rows, factor = x[token].float(), weights[token, slot, None].float() if self.weight_on_input else 1
+            up = self._project(rows, factor, self.up, self.up_bias, expert)
+            if self.gate is None:
+                inner[token, slot] = _act(up, function)
+            else:
+                gate = self._project(rows, factor, self.gate, self.gate_bias, expert)
+                inner[token, slot] = _gated(gate, up, function)
+        return inner.bfloat16() if self.precision == "w4a8" else inner  # as it is stored before it is rounded to FP8
+
+    def outputs(self, inner: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        out = inner.new_zeros((len(inner), self.down.shape[1]), dtype=torch.float32)
+        for expert, token, slot in self._pairs(ids):
+            rows = self._project(inner[token, slot].float(), 1, self.down, self.down_bias, expert)
+            out.index_add_(0, token, rows if self.weight_on_input else rows * weights[token, slot, None].float())
+        return out
+
+    def _pairs(self, ids: torch.Tensor) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+        for expert in ids.unique().tolist():
+            if 0 <= expert < self.up.shape[0]:
+                token, slot = (ids == expert).nonzero(as_tuple=True)
+                yield expert, token, slot
+
+    def _project(
+        self, rows: torch.Tensor, factor: torch.Tensor | int, stack: Fp4Tensor, bias: torch.Tensor | None, expert: int
     ) -> torch.Tensor:
-        matrix = stack[expert].to(x.device)
-        product = fp8_rows(rows) @ fp8_weights(matrix).T if precision == "w4a8" else rows @ matrix.dequantize().T
+        matrix = stack[expert].to(rows.device)
+        product = fp8_rows(rows) @ fp8_weights(matrix).T if self.precision == "w4a8" else rows @ matrix.dequantize().T
         return product * factor + (0 if bias is None else bias[expert].to(product))
-
-    out = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
-    for expert in topk_ids.unique().tolist():
-        if not 0 <= expert < up.shape[0]:
-            continue
-        token, slot = (topk_ids == expert).nonzero(as_tuple=True)
-        weight, rows = topk_weights[token, slot, None].float(), x[token].float()  # [pairs, 1], [pairs, H]
-        before, after = (weight, 1) if weight_on_input else (1, weight)
-        inner = project(rows, before, up, up_bias, expert)  # [pairs, I]
-        if gate is None:
-            inner = _act(inner, function)
-        else:
-            inner = _gated(project(rows, before, gate, gate_bias, expert), inner, function)
-        if precision == "w4a8":
-            inner = inner.bfloat16().float()  # as it is stored between the two products
-        out.index_add_(0, token, project(inner, 1, down, down_bias, expert) * after)
-    return out
 
 
 def _gated(gate: torch.Tensor, up: torch.Tensor, function: Activation) -> torch.Tensor:

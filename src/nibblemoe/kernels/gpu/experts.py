@@ -6,6 +6,7 @@ from functools import cache
 import torch
 
 from nibblemoe.kernels import plan as plans
+from nibblemoe.kernels.gpu.fp8 import round_rows
 from nibblemoe.kernels.gpu.launch import Launch, Launcher
 from nibblemoe.kernels.gpu.schedule import Call, launches
 from nibblemoe.kernels.spec import LayerSpec, Packed
@@ -21,17 +22,39 @@ def run_experts(
         with torch.cuda.device(index):
             return run_experts(layer, x, ids, weights, up, down)
     out = x.new_empty(x.shape)
+    gpu = launcher(index)
+    for part in _parts(Call(layer, x, ids, weights, up, down, out), gpu):
+        gpu.run(part)
+        del part  # so that the next part reuses its scratch memory
+    return out
+
+
+def fp8_activations(
+    layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed, down: Packed
+) -> torch.Tensor:
+    """For checks: what a call that runs in FP8 leaves between its products, [T, k, I], before that is rounded."""
+    found = []
+    with torch.cuda.device(x.device):
+        gpu = launcher(x.get_device())
+        for part in _parts(Call(layer, x, ids, weights, up, down, x.new_empty(x.shape)), gpu):
+            gpu.run(part)
+            rows, places = [launch for launch in part if launch.kernel is round_rows][-1].arguments[:2]
+            stored = rows[places].where(places[:, None] >= 0, 0)
+            found.append(stored.view(len(places), -1, 8, 4, 2).transpose(2, 3).flatten(1)[:, : layer.inner])
+    return torch.cat(found).unflatten(0, ids.shape)
+
+
+def _parts(call: Call, gpu: Launcher) -> Iterator[list[Launch]]:
+    layer, x, ids, weights, up, down, out = call
     tokens, top_k = ids.shape
     if tokens == 0:
-        return out
-    gpu, most = launcher(index), plans.tokens_at_once(layer, top_k)
+        return
     plan = plans.choose(layer, tokens, top_k, gpu.arch, x.dtype == torch.float16)
-    whole = x, ids, weights, out
+    whole, most = (x, ids, weights, out), plans.tokens_at_once(layer, top_k)
     parts = [whole] if tokens <= most else zip(*(t.tensor_split(-(-tokens // most)) for t in whole), strict=True)
     for rows, chosen, chosen_weights, target in parts:
-        call = Call(layer, _aligned(rows), chosen.contiguous(), chosen_weights.contiguous(), up, down, target)
-        gpu.run(launches(call, plan, gpu.arch, gpu.processors))
-    return out
+        part = Call(layer, _aligned(rows), chosen.contiguous(), chosen_weights.contiguous(), up, down, target)
+        yield launches(part, plan, gpu.arch, gpu.processors)
 
 
 def _aligned(x: torch.Tensor) -> torch.Tensor:

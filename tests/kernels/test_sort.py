@@ -1,4 +1,4 @@
-"""What the GPU kernels leave in their scratch memory, stage by stage."""
+"""What the sort leaves in its scratch memory."""
 
 import pytest
 import torch
@@ -9,8 +9,6 @@ from nibblemoe import Fp4Experts
 from nibblemoe.kernels import plan
 from nibblemoe.kernels.gpu import experts, schedule
 from nibblemoe.measure.shapes import Shape
-from nibblemoe.measure.timing import TOLERANCES, worst_row_error
-from nibblemoe.reference.fp8 import fp8_rows, fp8_weights
 from tests.builders import arguments, batch, on, poisoned
 
 pytestmark = pytest.mark.gpu
@@ -45,18 +43,3 @@ def test_the_sort_places_each_valid_pair_once_and_tiles_cover_the_places(count, 
     first, expert, pairs = used >> 32, used >> 16 & 0xFFFF, used & 0xFFFF
     assert torch.equal(first, pairs.cumsum(0) - pairs)
     assert torch.equal(expert.repeat_interleave(pairs)[places[valid]], ids[valid].long())
-
-
-@pytest.mark.parametrize("portable", [False, True])
-def test_each_fp8_product_agrees_with_the_reference_on_the_same_input(portable):
-    """End to end, a sum that differs in its last bits can round to another FP8 value. Here nothing is rounded twice."""
-    shape = Shape(2048, 1024, 1, 1)
-    given = on("cuda", arguments(shape))
-    x, ids, weights = batch(shape, 450, "cuda")
-    sort, _, up, _, down, _ = stages(Fp4Experts(**given, precision="w4a8", portable=portable), x, ids, weights)
-    gate_weights, up_weights, down_weights = (fp8_weights(given[name][0]) for name in ("gate", "up", "down"))
-    inner = up["out"][sort["places"]].float().view(450, -1, 8, 4, 2).transpose(2, 3).flatten(1)
-    rows = fp8_rows(x.float())
-    expected = torch.nn.functional.silu(rows @ gate_weights.T) * (rows @ up_weights.T)
-    assert worst_row_error(inner, expected) < TOLERANCES["w4a16"]
-    assert worst_row_error(down["out"][sort["places"]], fp8_rows(inner) @ down_weights.T) < TOLERANCES["w4a16"]
