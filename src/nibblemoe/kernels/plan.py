@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from nibblemoe.kernels.records import padded
+from nibblemoe.kernels.records import GROUP_ROWS, STEP_COLUMNS, padded
 from nibblemoe.kernels.spec import LayerSpec
 
 MAX_TOP_K = 16
 OLDEST_ARCH = 80
 OLDEST_FP8_ARCH = 89
 HOPPER = 90
+
+# These and the tiles below come from an H100.
+_GEMV_PAIRS = 10  # an expert, on average, up to which streaming beats staging
+_FP8_PAIRS = 48  # an expert, on average, from which FP8 is no slower
+_REPEATED_WEIGHTS = 16_000_000  # reading these again takes as long as a sort and a combine
+_RESIDENT_WARPS = 4800  # about as many as run at once
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,6 @@ class Stream:
     tiles: int  # 16-row tiles a warp: 1 or 2
     depth: int  # 64-column steps that a warp loads at once
     width: int = 8  # the most pairs in a tile: 8 or 16
-    prefetch: int = 0  # steps of a program's weights that are fetched into L2 at its start
 
 
 @dataclass(frozen=True)
@@ -53,9 +58,11 @@ class Wgmma:
     widths: tuple[int, ...] = (16, 32, 64, 96, 128, 160)
     stages: int = 7
     unit: int = 32
-    paired: int = 0
-    odd: bool = False
+    at_once: int = 1
     fp8: bool = False
+
+    def fitted(self, steps: int) -> Wgmma:
+        return replace(self, at_once=max(count for count in range(1, self.at_once + 1) if steps % count == 0))
 
     @property
     def tiling(self) -> Tiling:
@@ -77,9 +84,10 @@ Plan = Direct | Gemv | Wgmma | Mma
 
 def choose(layer: LayerSpec, tokens: int, top_k: int, arch: int, fp16: bool) -> Plan:
     pairs = tokens * top_k
-    if layer.batch_invariant or pairs > 6 * layer.experts:
+    if layer.batch_invariant or pairs > _GEMV_PAIRS * layer.experts:
         return large(layer, tokens, top_k, arch, fp16)
-    if tokens == 1 or 4 * pairs <= layer.experts:
+    repeats = pairs * (pairs - top_k) / (2 * layer.experts)  # pairs that name an earlier pair's expert, on average
+    if repeats * (layer.up.matrices + 1) * layer.hidden * layer.inner <= _REPEATED_WEIGHTS:
         return direct(layer, tokens, top_k)
     return gemv(layer, tokens, top_k)
 
@@ -88,26 +96,53 @@ def uses_fp8(layer: LayerSpec, tokens: int, top_k: int) -> bool:
     """On a GPU. With few pairs an expert the weights' bytes set the time, and rounding would only add error."""
     if layer.precision != "w4a8" or layer.wide_up or layer.wide_down:
         return False
-    return layer.batch_invariant or tokens * top_k >= 48 * layer.experts
+    return layer.batch_invariant or tokens * top_k >= _FP8_PAIRS * layer.experts
 
 
 def large(layer: LayerSpec, tokens: int, top_k: int, arch: int, fp16: bool) -> Wgmma | Mma:
     """Wide weights meet float16 tokens in two passes over registers, which only mma.sync can make."""
     fp8 = uses_fp8(layer, tokens, top_k)
-    return Wgmma(fp8=fp8) if arch == HOPPER and not layer.portable and not (fp16 and layer.wide_up) else Mma(fp8=fp8)
+    if arch != HOPPER or layer.portable or (fp16 and layer.wide_up):
+        return Mma(fp8=fp8)
+    return Wgmma(stages=11, at_once=2, fp8=True) if fp8 else Wgmma()
 
 
 def direct(layer: LayerSpec, tokens: int, top_k: int) -> Direct:
-    return Direct(Stream(4, 1, 2), Stream(1, 1, 4))
+    """So little work has to be cut finely enough to fill the GPU, and no finer than runs at once."""
+    groups = tokens * top_k * layer.up.matrices * padded(layer.inner) // GROUP_ROWS
+    if 8 * groups <= _RESIDENT_WARPS:
+        up = Stream(4, 1, 2)
+    else:
+        up = Stream(4, 2, 1) if 4 * groups <= _RESIDENT_WARPS else Stream(2, 2, 2)
+    warps = tokens * top_k * padded(layer.hidden) // 16
+    split = _power_of_two(min(_RESIDENT_WARPS // 2 // warps, _steps(layer.inner) // 8, MAX_TOP_K // top_k))
+    return Direct(up, Stream(split, 1, 4 if 2 * split * warps <= _RESIDENT_WARPS else 2))
 
 
 def gemv(layer: LayerSpec, tokens: int, top_k: int) -> Gemv:
-    return Gemv(Stream(2, 2, 2), Stream(1, 2, 2))
+    wide = tokens * top_k > 3 * layer.experts
+
+    def stream(steps: int) -> Stream:
+        if not wide:
+            return Stream(_power_of_two(min(steps // 11, 4)), 2, 2)
+        split = _power_of_two(min(steps // 16, 4))
+        return Stream(split, 2, 2 if split > 1 and steps % (2 * split) == 0 else 1, 16)
+
+    return Gemv(stream(_steps(layer.hidden)), stream(_steps(layer.inner)))
+
+
+def _steps(columns: int) -> int:
+    return padded(columns) // STEP_COLUMNS
+
+
+def _power_of_two(most: int) -> int:
+    """The largest that is at most `most`, and at least 1."""
+    return 1 << max(most, 1).bit_length() - 1
 
 
 def largest_threshold(layer: LayerSpec, top_k: int) -> int:
     """A number of tokens from which on the plan no longer changes."""
-    return 48 * layer.experts // top_k + 2
+    return _FP8_PAIRS * layer.experts // top_k + 2
 
 
 def tokens_at_once(layer: LayerSpec, top_k: int) -> int:

@@ -61,20 +61,6 @@ def _load_weights(
 
 
 @gluon.jit
-def _prefetch(start: gl.tensor, live: gl.tensor, WORDS: gl.constexpr, S: gl.constexpr) -> None:
-    """The warps that read these words bring a share each into L2. For the down product, that fills up's tail."""
-    SHARE: gl.constexpr = WORDS // (2 * S.split // S.tiles) // 4 * 4
-    share = _warps() % S.split + (gl.program_id(0) % 2 * S.split if S.tiles == 1 else 0)
-    asm: gl.constexpr = """{
-    .reg .pred one; mov.u32 $0, %laneid; setp.lt.u32 one, $0, $2;
-    @one cp.async.bulk.prefetch.L2.global [$1], $3;
-    }"""
-    gl.inline_asm_elementwise(
-        asm, "=&r,l,r,r", [start + share * SHARE, live.to(gl.int32), 4 * SHARE], gl.int32, False, 1
-    )
-
-
-@gluon.jit
 def _first_weights(
     weights: gl.tensor, expert: gl.tensor, live: gl.tensor,
     ROWS: gl.constexpr, K: gl.constexpr, P: gl.constexpr, S: gl.constexpr,
@@ -86,8 +72,6 @@ def _first_weights(
     first = _warps() % S.split * S.depth
     record = ((expert.to(gl.int64) * (ROWS // 32) + tile // 2) * STEPS + first) * P.record
     left = gl.where(live, STEPS - first, 0)
-    if S.prefetch > 0:
-        _prefetch(weights + (record - first * P.record), live, min(S.prefetch, STEPS) * P.record, S)
     _, step, word = _axes(W, S.depth, 128, _lanes(W, S.depth, 4))
     words = weights + _per_warp(record, step) + (step * P.record + tile % 2 * 128 + word)
     words_left = _per_warp(left, step) - step
@@ -101,7 +85,7 @@ def _first_weights(
 def _multiply(
     stream: gl.tuple, x_rows: gl.tensor, x_live: gl.tensor, K: gl.constexpr, P: gl.constexpr, S: gl.constexpr
 ) -> gl.tensor:
-    """Each warp's sums [W, 16 tiles, 8]. The next weights load while these are multiplied."""
+    """Each warp's sums [W, 16 tiles, pairs]. The next weights load while these are multiplied."""
     W: gl.constexpr = gl.num_warps()
     STRIDE: gl.constexpr = S.split * S.depth
     words, words_left, scales, scales_left, loaded = stream
@@ -136,7 +120,7 @@ def _multiply(
 
 @gluon.jit
 def _outputs(values: gl.tensor, P: gl.constexpr) -> gl.tuple:
-    """For a program's finished values [R, 8]: the output column of each row, and the pair of each column."""
+    """For a program's finished values [R, pairs]: the output column of each row, and the pair of each column."""
     R: gl.constexpr = values.shape[0]
     row = gl.program_id(0) * R + gl.arange(0, R, gl.SliceLayout(1, values.type.layout))[:, None]
     if P.gated:
@@ -213,7 +197,7 @@ def sorted_gemv(
     input_weights: gl.tensor, tiles: gl.tensor, out: gl.tensor, x_stride_8: gl.tensor,
     ROWS: gl.constexpr, K: gl.constexpr, P: gl.constexpr, S: gl.constexpr, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
-    """One row of programs for each tile of up to 8 pairs. Without `sources`, x is in sorted order, as `out` is."""
+    """One row of programs for each tile of pairs. Without `sources`, x is in sorted order, as `out` is."""
     if sources is not None:
         chain.wait(CHAINED)
     expert, first, pairs = read_tile(tiles, gl.program_id(1), gl.num_programs(1))

@@ -5,8 +5,8 @@ step's weights and tokens into a ring of shared memory. Two warpgroups multiply 
 apart, so one's epilogue hides behind the other's products. The multiplying code exists once for each width of tile,
 and an item runs the narrowest that holds its pairs.
 
-A warpgroup's two tiles take turns: one is decoded while the other's wgmma runs. Every wait names the operand
-registers that it frees, since nothing else stops the compiler from reusing them while they are in flight.
+A warpgroup's two tiles take turns: one is decoded while the other's wgmma runs. No wgmma is in flight across the
+loop's back edge, where ptxas would reuse its operand registers.
 """
 
 from triton.experimental import gluon
@@ -190,12 +190,8 @@ def _multiply_item(
     for part in gl.static_range(PARTS):
         zeros += (gl.zeros([64, _part_width(WIDTH, part)], gl.float32, _sums_layout(WIDTH, part, ring[2].dtype)),)
     state = stage, phase, zeros, zeros
-    AT_ONCE: gl.constexpr = 2 if PLAN.paired >= WIDTH else 1
-    for _ in range(steps // AT_ONCE):
-        state = _multiply_steps(ring, barriers, state, AT_ONCE, HALF, WIDTH, P, PLAN)
-    if AT_ONCE == 2 and PLAN.odd:
-        if steps % 2 == 1:
-            state = _multiply_steps(ring, barriers, state, 1, HALF, WIDTH, P, PLAN)
+    for _ in range(steps // PLAN.at_once):
+        state = _multiply_steps(ring, barriers, state, gl.constexpr(PLAN.at_once), HALF, WIDTH, P, PLAN)
     stage, phase, sums0, sums1 = state
     expert, first, pairs, group = item
     for part in gl.static_range(PARTS):
