@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from nibblemoe.kernels.records import GROUP_ROWS, STEP_COLUMNS, padded
 from nibblemoe.kernels.spec import LayerSpec
@@ -14,9 +14,10 @@ HOPPER = 90
 
 # These and the tiles below come from an H100.
 _GEMV_PAIRS = 10  # an expert, on average, up to which streaming beats staging
+_NARROW_PAIRS = 64  # and up to which a deeper ring gains more than wider tiles
 _FP8_PAIRS = 48  # an expert, on average, from which FP8 is no slower
 _REPEATED_WEIGHTS = 16_000_000  # reading these again takes as long as a sort and a combine
-_RESIDENT_WARPS = 4800  # about as many as run at once
+_RESIDENT_WARPS = {1: 4800, 2: 3500}  # of a streaming kernel with two tiles a warp, by its depth
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,7 @@ class Wgmma:
     widths: tuple[int, ...] = (16, 32, 64, 96, 128, 160)
     stages: int = 7
     unit: int = 32
-    at_once: int = 1
     fp8: bool = False
-
-    def fitted(self, steps: int) -> Wgmma:
-        return replace(self, at_once=max(count for count in range(1, self.at_once + 1) if steps % count == 0))
 
     @property
     def tiling(self) -> Tiling:
@@ -104,31 +101,45 @@ def large(layer: LayerSpec, tokens: int, top_k: int, arch: int, fp16: bool) -> W
     fp8 = uses_fp8(layer, tokens, top_k)
     if arch != HOPPER or layer.portable or (fp16 and layer.wide_up):
         return Mma(fp8=fp8)
-    return Wgmma(stages=11, at_once=2, fp8=True) if fp8 else Wgmma()
+    if fp8:
+        return Wgmma(stages=11, fp8=True)
+    return Wgmma((16, 32, 64, 96), 10) if tokens * top_k <= _NARROW_PAIRS * layer.experts else Wgmma()
 
 
 def direct(layer: LayerSpec, tokens: int, top_k: int) -> Direct:
     """So little work has to be cut finely enough to fill the GPU, and no finer than runs at once."""
-    groups = tokens * top_k * layer.up.matrices * padded(layer.inner) // GROUP_ROWS
-    if 8 * groups <= _RESIDENT_WARPS:
-        up = Stream(4, 1, 2)
-    else:
-        up = Stream(4, 2, 1) if 4 * groups <= _RESIDENT_WARPS else Stream(2, 2, 2)
+    resident, groups = _RESIDENT_WARPS[1], tokens * top_k * _up_groups(layer)
+    up = Stream(4, 1, 2) if 8 * groups <= resident else _one_wave(groups) or Stream(2, 2, 2)
     warps = tokens * top_k * padded(layer.hidden) // 16
-    split = _power_of_two(min(_RESIDENT_WARPS // 2 // warps, _steps(layer.inner) // 8, MAX_TOP_K // top_k))
-    return Direct(up, Stream(split, 1, 4 if 2 * split * warps <= _RESIDENT_WARPS else 2))
+    split = _power_of_two(min(resident // 2 // warps, _steps(layer.inner) // 8, MAX_TOP_K // top_k))
+    return Direct(up, Stream(split, 1, 4 if 2 * split * warps <= resident else 2))
 
 
 def gemv(layer: LayerSpec, tokens: int, top_k: int) -> Gemv:
-    wide = tokens * top_k > 3 * layer.experts
+    up, down = _steps(layer.hidden), _steps(layer.inner)
+    if tokens * top_k > 3 * layer.experts:
+        return Gemv(_wide(up), _wide(down))
+    routed = layer.experts * (1 - max(0, 1 - top_k / layer.experts) ** tokens)  # experts, on average
+    return Gemv(_one_wave(routed * _up_groups(layer)) or _narrow(up), _narrow(down))
 
-    def stream(steps: int) -> Stream:
-        if not wide:
-            return Stream(_power_of_two(min(steps // 11, 4)), 2, 2)
-        split = _power_of_two(min(steps // 16, 4))
-        return Stream(split, 2, 2 if split > 1 and steps % (2 * split) == 0 else 1, 16)
 
-    return Gemv(stream(_steps(layer.hidden)), stream(_steps(layer.inner)))
+def _one_wave(groups: float) -> Stream | None:
+    """The finest cut of these row groups that all runs at once. A short second wave would leave the memory idle."""
+    cuts = Stream(4, 2, 2), Stream(4, 2, 1), Stream(2, 2, 2), Stream(2, 2, 1), Stream(1, 2, 2)
+    return next((cut for cut in cuts if cut.split * groups <= _RESIDENT_WARPS[cut.depth]), None)
+
+
+def _narrow(steps: int) -> Stream:
+    return Stream(8 if steps >= 176 else _power_of_two(min(steps // 12, 4)), 2, 2)
+
+
+def _wide(steps: int) -> Stream:
+    split = _power_of_two(min(steps // 16, 4))
+    return Stream(split, 2, 2 if split > 1 and steps % (2 * split) == 0 else 1, 16)
+
+
+def _up_groups(layer: LayerSpec) -> int:
+    return layer.up.matrices * padded(layer.inner) // GROUP_ROWS
 
 
 def _steps(columns: int) -> int:
@@ -142,7 +153,7 @@ def _power_of_two(most: int) -> int:
 
 def largest_threshold(layer: LayerSpec, top_k: int) -> int:
     """A number of tokens from which on the plan no longer changes."""
-    return _FP8_PAIRS * layer.experts // top_k + 2
+    return max(_FP8_PAIRS, _NARROW_PAIRS) * layer.experts // top_k + 2
 
 
 def tokens_at_once(layer: LayerSpec, top_k: int) -> int:

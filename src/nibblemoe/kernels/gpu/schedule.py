@@ -154,7 +154,6 @@ def _product(
         return Launch(gemv.sorted_gemv, grid, stream.split, (*tensors, given.rows.stride(0) // 8), constants)
     if isinstance(plan, Wgmma):
         grid = min(processors, capacity * -(-groups // wgmma.GROUPS)), 1, 1
-        plan = plan.fitted(steps)
         return Launch(wgmma.wgmma_gemm, grid, wgmma.WARPS, (*tensors, groups, steps, capacity), (side.product, plan))
     grid = -(-groups // mma.GROUPS), capacity, 1
     return Launch(mma.mma_gemm, grid, mma.WARPS, (*tensors, groups, steps), (side.product, plan.width, chained))

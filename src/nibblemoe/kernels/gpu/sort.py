@@ -21,15 +21,19 @@ WARPS = 8
 FEWEST_BINS = 32 * WARPS  # a tensor with fewer elements than threads would repeat its atomics
 CHUNK = gl.constexpr(1024)
 _SPREAD = gl.constexpr(gl.BlockedLayout([1], [32], [WARPS], [0]))
-_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 @gluon.jit
 def read_tile(tiles: gl.tensor, index: gl.tensor, capacity: gl.tensor) -> gl.tuple:
     """The expert, the first place and the number of pairs, which is 0 after the last tile."""
     entry = gl.load(tiles + index, index < capacity, 0, cache_modifier=".cg")
-    low = entry.to(gl.int32)
-    return low >> 16, (entry >> 32).to(gl.int32), low & 0xFFFF
+    return unpack_tile(entry.to(gl.int32), (entry >> 32).to(gl.int32))
+
+
+@gluon.jit
+def unpack_tile(low: gl.tensor, high: gl.tensor) -> gl.tuple:
+    return low >> 16, high, low & 0xFFFF
 
 
 @gluon.constexpr_function
@@ -130,20 +134,20 @@ def sort_pairs(
         start = gl.maximum(gl.program_id(0) - 1, 0) * CHUNK
         pair = start + gl.arange(0, CHUNK, _SPREAD)
         expert = _load_ids(ids, pair, pairs, experts)
-        _barrier()
+        barrier()
         _count_range(base, ids, 0, start, experts)
-        _barrier()
+        barrier()
         rank = _count(base, expert, True)
-        _barrier()
+        barrier()
         _count_range(base, ids, start + CHUNK, pairs, experts)
-        _barrier()
+        barrier()
         total = _get(counters)
         first_place = _before(total)
         if gl.program_id(0) == 0:
             _list_tiles(total, first_place, tiles, capacity, TILING)
         else:
             _set(counters, first_place)
-            _barrier()
+            barrier()
             place = _get(base + 4 * gl.maximum(expert, 0)) + rank
             gl.store(sources + place, pair // top_k, expert >= 0)
             gl.store(places + pair, gl.where(expert >= 0, place, -1), pair < pairs)
