@@ -17,13 +17,14 @@ import torch
 import triton
 
 from nibblemoe.formats.activation import ACTIVATIONS, Activation
-from nibblemoe.kernels.gpu.experts import possible_launches
+from nibblemoe.kernels.gpu.experts import meta_launches, possible_launches
 from nibblemoe.kernels.gpu.launch import Launch, compile_launch
-from nibblemoe.kernels.plan import OLDEST_FP8_ARCH
+from nibblemoe.kernels.plan import OLDEST_FP8_ARCH, Direct, Gemv, Plan
 from nibblemoe.kernels.records import RecordLayout
 from nibblemoe.kernels.spec import LayerSpec
 from nibblemoe.measure.shapes import SHAPES
 from tools import sass
+from tools.tiles import covering_plans, most_top_k
 
 # The most shared memory that one program can have, in bytes.
 SHARED_LIMITS = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
@@ -34,6 +35,7 @@ class Case(NamedTuple):
     top_k: int = 8
     dtype: torch.dtype = torch.bfloat16
     biased: bool = False
+    plan: Plan | None = None  # in place of those that the rules choose
 
 
 def _activation(name: str, limit: float | None = None, gated: bool = True) -> dict:
@@ -60,6 +62,10 @@ def all_cases() -> Iterator[Case]:
     ungated = replace(_RAGGED, **_activation("gelu", gated=False))
     for (decoding, dtype), layer in product(decodings, (_PLAIN, _RAGGED, ungated)):
         yield Case(replace(layer, **decoding, precision="w4a8"), 8, dtype, biased=layer is not _PLAIN)
+    for plan in covering_plans():
+        if isinstance(plan, Direct | Gemv):  # the cases above and below reach the others
+            yield Case(_PLAIN, most_top_k(plan), plan=plan)
+            yield Case(replace(_RAGGED, hidden=2912, **_WIDE), most_top_k(plan), torch.float16, True, plan)
     for name in ACTIVATIONS:
         yield Case(replace(_PLAIN, **_activation(name)))
         yield Case(replace(_PLAIN, **_activation(name, 10.0)))
@@ -69,13 +75,18 @@ def all_cases() -> Iterator[Case]:
 
 def distinct_launches(cases: list[Case], arch: int) -> list[Launch]:
     found = {}
-    for layer, top_k, dtype, biased in cases:
+    for layer, top_k, dtype, biased, plan in cases:
         layer = layer if arch >= OLDEST_FP8_ARCH else replace(layer, precision="w4a16")
         up, down = (RecordLayout(side, torch.device("meta")).allocate(biased) for side in (layer.up, layer.down))
         dtypes = (dtype, torch.int64, dtype) if biased else (dtype, torch.int32, torch.float32)
-        for portable in False, True:
-            for launch in possible_launches(replace(layer, portable=portable), up, down, 1 << 20, top_k, dtypes, arch):
-                found[launch.variant()] = launch
+        if plan is not None:
+            launches = meta_launches(layer, up, down, top_k, dtypes, plan, arch)
+        else:
+            twins = layer, replace(layer, portable=True)
+            launches = [
+                each for twin in twins for each in possible_launches(twin, up, down, 1 << 20, top_k, dtypes, arch)
+            ]
+        found |= {launch.variant(): launch for launch in launches}
     return list(found.values())
 
 

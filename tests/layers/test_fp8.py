@@ -25,7 +25,7 @@ SHAPE = Shape(1104, 336, 4, 2)
         (SHAPE, {"weight_on_input": True}, torch.bfloat16),
     ],
 )
-def test_agrees_with_its_reference(backend, shape, options, dtype):
+def test_ragged_and_aligned_sizes_agree_with_the_reference(backend, shape, options, dtype):
     given = on(backend, arguments(shape) | options)
     layer = Fp4Experts(**given, precision="w4a8")
     for tokens in 100, 180, 290, 700:

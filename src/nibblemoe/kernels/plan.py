@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from nibblemoe.kernels.records import GROUP_ROWS, STEP_COLUMNS, padded
 from nibblemoe.kernels.spec import LayerSpec
@@ -12,10 +13,11 @@ OLDEST_ARCH = 80
 OLDEST_FP8_ARCH = 89
 HOPPER = 90
 
-# These and the tiles below come from an H100.
-_GEMV_PAIRS = 10  # an expert, on average, up to which streaming beats staging
-_NARROW_PAIRS = 64  # and up to which a deeper ring gains more than wider tiles
-_FP8_PAIRS = 48  # an expert, on average, from which FP8 is no slower
+# These numbers and the tiles below were fitted on an H100. The first four are pairs an expert, on average.
+_NARROW_GEMV_PAIRS = 3  # up to which few experts have more than 8
+_GEMV_PAIRS = 10  # up to which streaming beats staging
+_FP8_PAIRS = 48  # from which FP8 is no slower
+_NARROW_WGMMA_PAIRS = 64  # up to which a deeper ring gains more than wider tiles do
 _REPEATED_WEIGHTS = 16_000_000  # reading these again takes as long as a sort and a combine
 _RESIDENT_WARPS = {1: 4800, 2: 3500}  # of a streaming kernel with two tiles a warp, by its depth
 
@@ -36,10 +38,13 @@ class Stream:
     tiles: int  # 16-row tiles a warp: 1 or 2
     depth: int  # 64-column steps that a warp loads at once
     width: int = 8  # the most pairs in a tile: 8 or 16
+    groups: int = 1  # of 32 rows, whose warps share a program and so find the tokens in L1
 
 
 @dataclass(frozen=True)
 class Direct:
+    """No sort: each pair reads its expert by itself."""
+
     up: Stream
     down: Stream
 
@@ -56,14 +61,14 @@ class Gemv:
 
 @dataclass(frozen=True)
 class Wgmma:
-    widths: tuple[int, ...] = (16, 32, 64, 96, 128, 160)
-    stages: int = 7
-    unit: int = 32
+    widths: tuple[int, ...]  # of tiles, rising
+    stages: int  # of the ring: as many as shared memory holds
     fp8: bool = False
+    spare_shifts: bool = False  # pays where decoding, not multiplying, sets the pace
 
     @property
     def tiling(self) -> Tiling:
-        return Tiling(self.widths[-1], self.unit)
+        return Tiling(self.widths[-1], 32)
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,10 @@ class Mma:
 
 
 Plan = Direct | Gemv | Wgmma | Mma
+
+NARROW_WGMMA = Wgmma((16, 32, 64, 96), 10, spare_shifts=True)
+WIDE_WGMMA = Wgmma((16, 32, 64, 96, 128, 160), 7)
+FP8_WGMMA = Wgmma(WIDE_WGMMA.widths, 11, fp8=True)
 
 
 def choose(layer: LayerSpec, tokens: int, top_k: int, arch: int, fp16: bool) -> Plan:
@@ -102,48 +111,60 @@ def large(layer: LayerSpec, tokens: int, top_k: int, arch: int, fp16: bool) -> W
     if arch != HOPPER or layer.portable or (fp16 and layer.wide_up):
         return Mma(fp8=fp8)
     if fp8:
-        return Wgmma(stages=11, fp8=True)
-    return Wgmma((16, 32, 64, 96), 10) if tokens * top_k <= _NARROW_PAIRS * layer.experts else Wgmma()
+        return FP8_WGMMA
+    return NARROW_WGMMA if tokens * top_k <= _NARROW_WGMMA_PAIRS * layer.experts else WIDE_WGMMA
 
 
 def direct(layer: LayerSpec, tokens: int, top_k: int) -> Direct:
     """So little work has to be cut finely enough to fill the GPU, and no finer than runs at once."""
-    resident, groups = _RESIDENT_WARPS[1], tokens * top_k * _up_groups(layer)
-    up = Stream(4, 1, 2) if 8 * groups <= resident else _one_wave(groups) or Stream(2, 2, 2)
-    warps = tokens * top_k * padded(layer.hidden) // 16
-    split = _power_of_two(min(resident // 2 // warps, _steps(layer.inner) // 8, MAX_TOP_K // top_k))
+    (groups, _), (down_groups, down_steps) = _sizes(layer)
+    pairs, resident = tokens * top_k, _RESIDENT_WARPS[1]
+    if 8 * pairs * groups <= resident:
+        up = Stream(4, 1, 2)
+    else:
+        up = _one_wave(pairs * groups, (4, 2), (4, 1), (2, 2), (2, 1)) or Stream(2, 2, 2)
+    warps = 2 * pairs * down_groups
+    split = _power_of_two(min(resident // 2 // warps, down_steps // 8, MAX_TOP_K // top_k))
     return Direct(up, Stream(split, 1, 4 if 2 * split * warps <= resident else 2))
 
 
 def gemv(layer: LayerSpec, tokens: int, top_k: int) -> Gemv:
-    up, down = _steps(layer.hidden), _steps(layer.inner)
-    if tokens * top_k > 3 * layer.experts:
-        return Gemv(_wide(up), _wide(down))
+    (up_groups, up_steps), (down_groups, down_steps) = _sizes(layer)
     routed = layer.experts * (1 - max(0, 1 - top_k / layer.experts) ** tokens)  # experts, on average
-    return Gemv(_one_wave(routed * _up_groups(layer)) or _narrow(up), _narrow(down))
+    if tokens * top_k > _NARROW_GEMV_PAIRS * layer.experts:
+        up, down = _wide(routed * up_groups, up_steps), _wide(routed * down_groups, down_steps)
+    elif routed * up_groups > 6500 and up_steps <= 64:  # two waves or more, of short streams
+        up, down = Stream(1, 2, 2), _narrow(down_steps)
+    else:
+        up = _one_wave(routed * up_groups, (4, 2), (2, 2), (1, 2), (1, 1)) or _narrow(up_steps)
+        down = _narrow(down_steps)
+    return Gemv(_four_warps(up, up_groups), _four_warps(down, down_groups))
 
 
-def _one_wave(groups: float) -> Stream | None:
-    """The finest cut of these row groups that all runs at once. A short second wave would leave the memory idle."""
-    cuts = Stream(4, 2, 2), Stream(4, 2, 1), Stream(2, 2, 2), Stream(2, 2, 1), Stream(1, 2, 2)
-    return next((cut for cut in cuts if cut.split * groups <= _RESIDENT_WARPS[cut.depth]), None)
+def _sizes(layer: LayerSpec) -> tuple[tuple[int, int], tuple[int, int]]:
+    """An expert's row groups and steps, in the up product and in the down product."""
+    hidden, inner = padded(layer.hidden), padded(layer.inner)
+    up = layer.up.matrices * inner // GROUP_ROWS, hidden // STEP_COLUMNS
+    return up, (hidden // GROUP_ROWS, inner // STEP_COLUMNS)
+
+
+def _one_wave(groups: float, *cuts: tuple[int, int]) -> Stream | None:
+    """The first (split, depth) at which all row groups run at once. A short second wave would leave memory idle."""
+    return next((Stream(split, 2, depth) for split, depth in cuts if split * groups <= _RESIDENT_WARPS[depth]), None)
 
 
 def _narrow(steps: int) -> Stream:
     return Stream(8 if steps >= 176 else _power_of_two(min(steps // 12, 4)), 2, 2)
 
 
-def _wide(steps: int) -> Stream:
-    split = _power_of_two(min(steps // 16, 4))
-    return Stream(split, 2, 2 if split > 1 and steps % (2 * split) == 0 else 1, 16)
+def _wide(groups: float, steps: int) -> Stream:
+    """Adding sums across warps costs more here, so K is split only if it is long or the GPU would not be full."""
+    split = _power_of_two(min(max(steps // 32, int(_RESIDENT_WARPS[2] / groups)), steps // 8, 4))
+    return Stream(split, 2, 2 if steps >= 32 and steps % (2 * split) == 0 else 1, 16)
 
 
-def _up_groups(layer: LayerSpec) -> int:
-    return layer.up.matrices * padded(layer.inner) // GROUP_ROWS
-
-
-def _steps(columns: int) -> int:
-    return padded(columns) // STEP_COLUMNS
+def _four_warps(stream: Stream, groups: int) -> Stream:
+    return replace(stream, groups=math.gcd(max(1, 4 // stream.split), groups))
 
 
 def _power_of_two(most: int) -> int:
@@ -153,7 +174,7 @@ def _power_of_two(most: int) -> int:
 
 def largest_threshold(layer: LayerSpec, top_k: int) -> int:
     """A number of tokens from which on the plan no longer changes."""
-    return max(_FP8_PAIRS, _NARROW_PAIRS) * layer.experts // top_k + 2
+    return max(_FP8_PAIRS, _NARROW_WGMMA_PAIRS) * layer.experts // top_k + 1
 
 
 def tokens_at_once(layer: LayerSpec, top_k: int) -> int:

@@ -83,12 +83,16 @@ def warm_up(
 def possible_launches(
     layer: LayerSpec, up: Packed, down: Packed, max_tokens: int, top_k: int, dtypes: tuple[torch.dtype, ...], arch: int
 ) -> Iterator[Launch]:
-    """On meta tensors, a launch of every binary that calls with these dtypes of x, ids and weights can need."""
-    seen = set()
-    for tokens in range(1, min(max_tokens, plans.largest_threshold(layer, top_k)) + 1):
-        plan = plans.choose(layer, tokens, top_k, arch, dtypes[0] == torch.float16)
-        if plan not in seen:
-            seen.add(plan)
-            shapes = (tokens, layer.hidden), (tokens, top_k), (tokens, top_k)
-            x, ids, weights = (torch.empty(s, dtype=d, device="meta") for s, d in zip(shapes, dtypes, strict=True))
-            yield from launches(Call(layer, x, ids, weights, up, down, x), plan, arch, 1)
+    """A launch of every binary that calls with these dtypes of x, ids and weights can need."""
+    counts = range(1, min(max_tokens, plans.largest_threshold(layer, top_k)) + 1)
+    for plan in dict.fromkeys(plans.choose(layer, count, top_k, arch, dtypes[0] == torch.float16) for count in counts):
+        yield from meta_launches(layer, up, down, top_k, dtypes, plan, arch)
+
+
+def meta_launches(
+    layer: LayerSpec, up: Packed, down: Packed, top_k: int, dtypes: tuple[torch.dtype, ...], plan: plans.Plan, arch: int
+) -> list[Launch]:
+    """A plan's launches on meta tensors: to compile, not to run."""
+    widths = layer.hidden, top_k, top_k
+    x, ids, weights = (torch.empty(1, w, dtype=d, device="meta") for w, d in zip(widths, dtypes, strict=True))
+    return launches(Call(layer, x, ids, weights, up, down, x), plan, arch, 1)

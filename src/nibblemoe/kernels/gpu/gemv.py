@@ -1,7 +1,7 @@
 """Few pairs an expert: weights stream from global memory straight into the registers of mma.sync.
 
-Tensors here have a leading warp axis. A program computes `tiles` 16-row tiles, its warps take different parts of K
-(and in `direct_down` different experts), and their sums are added at the end.
+Tensors here have a leading warp axis. A warp computes `tiles` 16-row tiles. A program's warps take different parts
+of K, whose sums are added at the end, and also different experts in `direct_down` and row groups in `sorted_gemv`.
 """
 
 from triton.experimental import gluon
@@ -69,8 +69,9 @@ def _first_weights(
     W: gl.constexpr = gl.num_warps()
     STEPS: gl.constexpr = (K + 63) // 64
     tile = gl.program_id(0) * S.tiles
+    group = tile // 2 * S.groups + _warps() // S.split % S.groups
     first = _warps() % S.split * S.depth
-    record = ((expert.to(gl.int64) * (ROWS // 32) + tile // 2) * STEPS + first) * P.record
+    record = ((expert.to(gl.int64) * (ROWS // 32) + group) * STEPS + first) * P.record
     left = gl.where(live, STEPS - first, 0)
     _, step, word = _axes(W, S.depth, 128, _lanes(W, S.depth, 4))
     words = weights + _per_warp(record, step) + (step * P.record + tile % 2 * 128 + word)
@@ -222,9 +223,13 @@ def _multiply_tile(
     factor = load_factors(factors, expert, P)
     _, _, lane = _axes(W, 64, WIDTH, _x_layout(W))
     token = first + lane if sources is None else gl.load(sources + first + lane, lane < pairs, 0)
-    sums = gl.sum(_multiply(stream, x + token.to(gl.int64) * x_stride_8 * 8, lane < pairs, K, P, S), 0)
+    sums = _multiply(stream, x + token.to(gl.int64) * x_stride_8 * 8, lane < pairs, K, P, S)
+    if S.groups == 1:
+        sums = gl.sum(sums, 0)
+    else:
+        sums = gl.sum(sums.reshape(S.groups, S.split, 32, WIDTH), 1).reshape(32 * S.groups, WIDTH)
     pair = gl.arange(0, WIDTH, gl.SliceLayout(0, sums.type.layout))
     weight = None if input_weights is None else gl.load(input_weights + first + pair, pair < pairs, 0.0)
-    values = finish(sums, factor, weight, bias, expert * ROWS + gl.program_id(0) * 16 * S.tiles, P)
+    values = finish(sums, factor, weight, bias, expert * ROWS + gl.program_id(0) * sums.shape[0], P)
     column, place = _outputs(values, P)
     gl.store(out + (first + place) * (ROWS // P.matrices) + column, values, place < pairs)

@@ -8,6 +8,7 @@ Values between the kernels are bfloat16 whatever the input is, since float16 wou
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -149,12 +150,15 @@ def _product(
     groups, steps, capacity = side.rows // GROUP_ROWS, side.columns // STEP_COLUMNS, tiles.shape[0]
     if isinstance(plan, Gemv):
         stream = plan.down if given.sources is None else plan.up
-        grid = side.rows // (16 * stream.tiles), capacity, 1
+        grid = side.rows // (16 * stream.tiles * stream.groups), capacity, 1
         constants = side.rows, given.rows.shape[1], side.product, stream, chained
-        return Launch(gemv.sorted_gemv, grid, stream.split, (*tensors, given.rows.stride(0) // 8), constants)
+        return Launch(
+            gemv.sorted_gemv, grid, stream.split * stream.groups, (*tensors, given.rows.stride(0) // 8), constants
+        )
     if isinstance(plan, Wgmma):
         grid = min(processors, capacity * -(-groups // wgmma.GROUPS)), 1, 1
-        return Launch(wgmma.wgmma_gemm, grid, wgmma.WARPS, (*tensors, groups, steps, capacity), (side.product, plan))
+        product = replace(side.product, spare_shifts=plan.spare_shifts)
+        return Launch(wgmma.wgmma_gemm, grid, wgmma.WARPS, (*tensors, groups, steps, capacity), (product, plan))
     grid = -(-groups // mma.GROUPS), capacity, 1
     return Launch(mma.mma_gemm, grid, mma.WARPS, (*tensors, groups, steps), (side.product, plan.width, chained))
 

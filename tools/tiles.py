@@ -1,0 +1,40 @@
+"""Every tile that the rules in `nibblemoe.kernels.plan` give, found by asking them about many layers."""
+
+from collections.abc import Iterator
+from dataclasses import astuple
+from itertools import cycle, product
+
+from nibblemoe.formats.activation import Activation
+from nibblemoe.kernels import plan
+from nibblemoe.kernels.spec import LayerSpec
+
+_SIZES = 64, 512, 1024, 1088, 1536, 2048, 2112, 2880, 4096, 4160, 7168, 8256, 14336, 14400
+_TOKENS = 1, 2, 4, 8, 16, 32, 64, 128, 256, 1024
+
+
+def _small_batch_plans() -> Iterator[plan.Direct | plan.Gemv]:
+    for hidden, inner, gated in product(_SIZES, _SIZES, (True, False)):
+        activation = Activation.checked("silu", None, None, gated=gated)
+        for experts, top_k in (1, 1), (8, 2), (128, 8):
+            layer = LayerSpec("nvfp4", experts, hidden, inner, gated, activation)
+            for tokens in _TOKENS:
+                yield plan.direct(layer, tokens, top_k)
+                yield plan.gemv(layer, tokens, top_k)
+
+
+def covering_plans() -> list[plan.Plan]:
+    """Few plans that hold each tile of each product. They fit a gated layer whose padded H is a multiple of 128."""
+    families: dict[tuple[type, int], tuple[set, set]] = {}
+    for found in _small_batch_plans():
+        ups, downs = families.setdefault((type(found), found.up.width), (set(), set()))
+        ups.add(found.up)
+        downs.add(found.down)
+    plans = [plan.NARROW_WGMMA, plan.WIDE_WGMMA, plan.FP8_WGMMA, plan.Mma(), plan.Mma(fp8=True)]
+    for (kind, _), sides in families.items():
+        ups, downs = (cycle(sorted(side, key=astuple)) for side in sides)
+        plans += [kind(next(ups), next(downs)) for _ in range(max(map(len, sides)))]
+    return plans
+
+
+def most_top_k(chosen: plan.Plan) -> int:
+    return plan.MAX_TOP_K // chosen.down.split if isinstance(chosen, plan.Direct) else plan.MAX_TOP_K
