@@ -24,9 +24,8 @@ def disassemble(cubin: bytes) -> Binary:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        text = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name], text=True
-        )
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
+        text = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
     usage = {name: int(value) for name, value in re.findall(r"\b(REG|STACK|SHARED|LOCAL):(\d+)", text)}
     instructions = [line.strip() for line in re.findall(r"/\*[0-9a-f]{4,}\*/([^;]*);", text)]
     return Binary(usage["REG"], usage["STACK"] + usage["LOCAL"], usage["SHARED"], instructions)

@@ -47,9 +47,9 @@ class Product:
 #             ---signs---   ---------------magnitudes----------------
 _TO_BFLOAT16 = """
 and.b32 p0, $8, 0x20072007; mul.lo.u32 p0, p0, 68; and.b32 p0, p0, 0x81C081C0;
-mul.lo.u32 p1, $8, {eight}; and.b32 p1, p1, 0x81C081C0;
+mul.lo.u32 p1, $8, $10; and.b32 p1, p1, 0x81C081C0;
 and.b32 p2, $8, 0x81C081C0;
-shr.u32 p3, $8, 3; and.b32 p3, p3, 0x09C009C0; mul.lo.u32 p3, p3, {seventeen}; and.b32 p3, p3, 0x81C081C0;
+shr.u32 p3, $8, 3; and.b32 p3, p3, 0x09C009C0; mul.lo.u32 p3, p3, $11; and.b32 p3, p3, 0x81C081C0;
 """
 _TO_FLOAT16 = """
 and.b32 p0, $8, 0x20072007; mul.lo.u32 p0, p0, 516; and.b32 p0, p0, 0x8E008E00;
@@ -60,11 +60,10 @@ and.b32 p3, $8, 0x40004000; and.b32 one, $8, 0x0E000E00; mad.lo.u32 p3, p3, 2, o
 
 
 @gluon.constexpr_function
-def _codes_asm(float16: bool, wide: bool, spare_shifts: bool) -> str:
-    """Word $8 times scale $9 to eight weights. A wide scale is the true one, so the codes are made true first."""
+def _codes_asm(float16: bool, wide: bool) -> str:
+    """Word $8 times scale $9 to eight weights; $10 is 8 and $11 is 17. For a wide scale, codes are made true first."""
     kind = "f16x2" if float16 else "bf16x2"
-    numbers = {"eight": "$10", "seventeen": "$11"} if spare_shifts else {"eight": "8", "seventeen": "17"}
-    lines = ["{ .reg .b32 p<4>, zero, one;", _TO_FLOAT16 if float16 else _TO_BFLOAT16.format_map(numbers)]
+    lines = ["{ .reg .b32 p<4>, zero, one;", _TO_FLOAT16 if float16 else _TO_BFLOAT16]
     lines.append("mov.b32 zero, 0x80008000; mov.b32 one, 0x7E807E80;")
     for pair in range(4):
         for factor in ["one", "$9"] if wide else ["$9"]:
@@ -93,9 +92,9 @@ def decode(words: gl.tensor, scales: gl.tensor, tile: gl.tensor, dtype: gl.const
     lower = gl.inline_asm_elementwise(_scale_asm(FLOAT16, P.wide), "=r,r,r", [scales, selector], gl.int32, True, 1)
     scale = gl.join(upper, lower)
     scale = gl.convert_layout(gl.join(scale, scale).reshape(R, 128), words.type.layout, assert_trivial=True)
+    one = gl.num_programs(2) if P.spare_shifts else 1
     v0, v1, v2, v3, v4, v5, v6, v7 = gl.inline_asm_elementwise(
-        _codes_asm(FLOAT16, P.wide, P.spare_shifts), "=h,=h,=h,=h,=h,=h,=h,=h,r,r,r,r",
-        [words, scale, 8 * gl.num_programs(2), 17 * gl.num_programs(2)],
+        _codes_asm(FLOAT16, P.wide), "=h,=h,=h,=h,=h,=h,=h,=h,r,r,r,r", [words, scale, 8 * one, 17 * one],
         (gl.int16, gl.int16, gl.int16, gl.int16, gl.int16, gl.int16, gl.int16, gl.int16), True, 1,
     )  # fmt: skip
     even = gl.join(gl.join(v0, v4), gl.join(v2, v6))

@@ -87,6 +87,12 @@ def _item(work: gl.tuple, turn: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
+def _exit() -> None:
+    """Every role ends so. Returning to Gluon's dispatch loop would keep registers alive that the widest tile needs."""
+    gl.inline_asm_elementwise("mov.u32 $0, 0; exit;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
 def _token_rows(
     buffers: gl.tuple, stage: gl.tensor, START: gl.constexpr, COUNT: gl.constexpr
 ) -> gl.shared_memory_descriptor:
@@ -136,6 +142,7 @@ def _copy(
     ring.fill(control, cursor)
     async_copy.commit_group()
     async_copy.wait_group(0)
+    _exit()
 
 
 @gluon.jit
@@ -217,6 +224,7 @@ def _multiply(
                 )  # fmt: skip
         turn += 1
         tile, factors = ring.announced(control, cursor, P.matrices)
+    _exit()
 
 
 @gluon.jit
