@@ -103,4 +103,4 @@ def _time(us: float | None) -> str:
 def describe(machine: dict) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     ceilings = f"{machine['gigabytes_per_second']:.0f} GB/s read, {machine['teraflops']:.0f} dense bf16 TFLOPS"
-    return f"{machine['card']}: {ceilings}; {versions}"
+    return f"{machine['card']}: {ceilings} ({machine['sustained_teraflops']:.0f} sustained); {versions}"

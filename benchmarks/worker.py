@@ -88,7 +88,7 @@ class ShapeBench:
 
 def machine() -> dict:
     versions = {"nibblemoe": nibblemoe.__version__, "torch": torch.__version__, "triton": metadata.version("triton")}
-    ceilings = asdict(timing.measure_ceilings(DEVICE))
+    ceilings = asdict(timing.measure_ceilings(DEVICE)) | {"sustained_teraflops": timing.sustained_teraflops(DEVICE)}
     return {"card": torch.cuda.get_device_name(DEVICE), **ceilings, "versions": versions | WHEELS}
 
 

@@ -18,7 +18,13 @@ from nibblemoe.measure.error import worst_row_error
 from nibblemoe.measure.inputs import random_calls, random_weights
 from nibblemoe.measure.shapes import Shape
 
-MACHINE = {"card": "a card", "gigabytes_per_second": 3000, "teraflops": 800, "versions": {"torch": "2"}}
+MACHINE = {
+    "card": "a card",
+    "gigabytes_per_second": 3000,
+    "teraflops": 800,
+    "sustained_teraflops": 700,
+    "versions": {"torch": "2"},
+}
 GPT_OSS = Shape(576, 576, 16, 4, "mxfp4", "swiglu_oai", biases=True)
 
 

@@ -113,6 +113,13 @@ def measure_ceilings(device: torch.device) -> Ceilings:
     return Ceilings(data.nbytes / read / 1e3, 2 * len(square) ** 3 / product / 1e6)
 
 
+def sustained_teraflops(device: torch.device) -> float:
+    """A GPU's dense bfloat16 rate over some 0.2 s. `measure_ceilings` ends before the power limit lowers the clock."""
+    with torch.cuda.device(device):
+        square = torch.randn(8192, 8192, dtype=torch.bfloat16, device=device)
+        return 2 * len(square) ** 3 / graph_microseconds([lambda: square @ square] * 21) / 1e6
+
+
 @dataclass(frozen=True)
 class Work:
     """What a call cannot avoid: reading each routed expert once, and two operations a weight for each local id."""
