@@ -27,14 +27,21 @@ def test_the_list_holds_every_tile_that_is_chosen():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("chosen", PLANS)
-def test_a_ragged_layer_on_both_sides_of_every_width(chosen, monkeypatch):
+@pytest.mark.parametrize(
+    ("chosen", "options"),
+    [
+        *((chosen, {}) for chosen in PLANS),
+        (plan.WIDE_WGMMA, {"activation": "gelu", "gated": False, "biases": True}),
+        (plan.FP8_WGMMA, {"activation": "gelu"}),
+    ],
+)
+def test_a_ragged_layer_on_both_sides_of_every_width(chosen, options, monkeypatch):
     fp8, arch = getattr(chosen, "fp8", False), torch.cuda.get_device_capability()
     if (isinstance(chosen, plan.Wgmma) and arch != (9, 0)) or (fp8 and arch < (8, 9)):
         pytest.skip("this GPU lacks the instructions")
     monkeypatch.setattr(plan, "choose", lambda *call: chosen)
     top_k = min(2, most_top_k(chosen))
-    shape = Shape(1104, 1104, len(PAIRS), top_k)
+    shape = Shape(1104, 1104, len(PAIRS), top_k, **options)
     ids = torch.arange(len(PAIRS)).repeat_interleave(PAIRS)
     ids = ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))].view(-1, top_k)
     x, _, weights = batch(shape, len(ids), "cuda")

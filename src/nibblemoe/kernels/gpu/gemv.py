@@ -167,7 +167,10 @@ def direct_down(
 ) -> None:  # fmt: skip
     """One row of programs for each token. Warps take its pairs, so the sum over warps is the combine."""
     W: gl.constexpr = gl.num_warps()
-    slot = _warps() // S.split
+    # Read afresh, or the index would hold a register until the final sum, which 16 warps cannot spare.
+    slot = gl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r,r", [_warps() * 0], gl.int32, False, 1) // (
+        32 * S.split
+    )
     pair = gl.program_id(1) * top_k + slot
     chosen = gl.load(ids + pair, slot < top_k, -1, cache_modifier=".cg")
     live = (chosen >= 0) & (chosen < experts)

@@ -34,6 +34,12 @@ class Product:
         return self.block // 16
 
     @property
+    def long_epilogue(self) -> bool:
+        """Whether the activation needs more than one cheap transcendental for every two sums."""
+        name = None if self.activation is None else self.activation.name
+        return name == "gelu" or not (self.gated or name in (None, "relu2"))
+
+    @property
     def matrices(self) -> int:
         return 2 if self.gated else 1
 

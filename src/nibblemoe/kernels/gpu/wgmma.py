@@ -183,6 +183,35 @@ def _multiply_step(
 
 
 @gluon.jit
+def _halves(pieces: gl.tuple) -> gl.tuple:
+    halves: gl.tuple = ()
+    for index in gl.static_range(len(pieces)):
+        halves += gl.split(pieces[index].reshape(64, 2, pieces[index].shape[1] // 2).permute(0, 2, 1))
+    return halves
+
+
+@gluon.jit
+def _store(
+    sums0: gl.tensor, sums1: gl.tensor, target: gl.tuple, factors: gl.tuple, place: gl.tuple, P: gl.constexpr
+) -> None:
+    """A long epilogue takes 16 pairs at a time, behind branches: ptxas would start all of it at once, and spill."""
+    expert, group, first, pairs = place
+    if P.long_epilogue:
+        pieces0, pieces1 = (sums0,), (sums1,)
+        for level in gl.static_range(3):
+            if sums0.shape[1] > 16 << level:
+                pieces0, pieces1 = _halves(pieces0), _halves(pieces1)
+        for index in gl.static_range(len(pieces0)):
+            if opaque(pairs) > 16 * index:
+                done = 16 * index
+                store_sums(
+                    pieces0[index], pieces1[index], target, factors, expert, group, first + done, pairs - done, P
+                )
+    else:
+        store_sums(sums0, sums1, target, factors, expert, group, first, pairs, P)
+
+
+@gluon.jit
 def _multiply_item(
     buffers: gl.tuple, control: gl.tensor, cursor: gl.tuple, records: gl.tuple, steps: gl.tensor, item: gl.tuple,
     target: gl.tuple, HALF: gl.constexpr, WIDTH: gl.constexpr, P: gl.constexpr, PLAN: gl.constexpr,
@@ -198,10 +227,8 @@ def _multiply_item(
     tile, factors, group = item
     expert, first, pairs = tile
     for part in gl.static_range(PARTS):
-        store_sums(
-            sums0[part], sums1[part], target, factors, expert, group + 4 * HALF,
-            first + _part_start(WIDTH, part), pairs - _part_start(WIDTH, part), P,
-        )  # fmt: skip
+        place = expert, group + 4 * HALF, first + _part_start(WIDTH, part), pairs - _part_start(WIDTH, part)
+        _store(sums0[part], sums1[part], target, factors, place, P)
     return cursor, records
 
 
