@@ -8,6 +8,7 @@ binaries that will run, for any architecture and without a GPU.
 from __future__ import annotations
 
 import os
+import subprocess
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -79,7 +80,19 @@ def compile_launch(launch: Launch, arch: int) -> Any:
         "enable_fp_fusion": True,
         "launch_pdl": has_dependent_launch(arch),
     }
-    return triton.compile(source, GPUTarget("cuda", arch, 32), options)
+    target = GPUTarget("cuda", arch, 32)
+    binary = triton.compile(source, target, options)
+    if binary.metadata.num_warps == launch.warps and _spills(binary):  # specialised warps have a budget of their own
+        # On some shapes ptxas spills a little to fit more programs on a multiprocessor. A stated limit stops it.
+        return triton.compile(source, target, options | {"maxnreg": min(255, 2048 // launch.warps)})
+    return binary
+
+
+def _spills(binary: Any) -> bool:
+    cubin = next(path for name, path in binary.metadata_group.items() if name.endswith(".cubin"))
+    return "STACK:0 " not in subprocess.check_output(
+        [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True
+    )
 
 
 class Launcher:
