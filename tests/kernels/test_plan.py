@@ -28,6 +28,11 @@ def test_the_regimes_follow_the_batch(arch, largest):
     assert list(map(type, chosen)) == [plan.Direct, plan.Gemv, largest]
 
 
+def test_a_long_stream_is_always_split_among_warps():
+    """If 7 of 8 ids belong to other ranks, one warp a row group would leave most of the GPU idle."""
+    assert all(plan.gemv(layer_of(48, 7168, 3072), tokens, 6).up.split > 1 for tokens in range(1, 81))
+
+
 def test_any_layer_has_few_plans_and_warmup_meets_them_all():
     for layer, top_k in random_layers(100):
         last = plan.largest_threshold(layer, top_k)

@@ -136,7 +136,9 @@ def gemv(layer: LayerSpec, tokens: int, top_k: int) -> Gemv:
     elif routed * up_groups > 6500 and up_steps <= 64:  # two waves or more, of short streams
         up, down = Stream(1, 2, 2), _narrow(down_steps)
     else:
-        up = _one_wave(routed * up_groups, (4, 2), (2, 2), (1, 2), (1, 1)) or _narrow(up_steps)
+        # Most ids may belong to other ranks, and then a few warps with long streams would be all that runs.
+        whole = [(1, 2), (1, 1)] if up_steps <= 64 else []
+        up = _one_wave(routed * up_groups, (4, 2), (2, 2), *whole) or _narrow(up_steps)
         down = _narrow(down_steps)
     return Gemv(_four_warps(up, up_groups), _four_warps(down, down_groups))
 
