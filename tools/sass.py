@@ -27,8 +27,12 @@ def disassemble(cubin: bytes) -> Binary:
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
         text = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
     usage = {name: int(value) for name, value in re.findall(r"\b(REG|STACK|SHARED|LOCAL):(\d+)", text)}
-    instructions = [line.strip() for line in re.findall(r"/\*[0-9a-f]{4,}\*/([^;]*);", text)]
-    return Binary(usage["REG"], usage["STACK"] + usage["LOCAL"], usage["SHARED"], instructions)
+    return Binary(usage["REG"], usage["STACK"] + usage["LOCAL"], usage["SHARED"], instructions_in(text))
+
+
+def instructions_in(listing: str) -> list[str]:
+    """Without the scheduling notes, such as `&req={0} ?trans5`, that some versions of cuobjdump add."""
+    return [line.strip() for line in re.findall(r"/\*[0-9a-f]{4,}\*/([^;&?]*)[^;]*;", listing)]
 
 
 class _InFlight(NamedTuple):

@@ -60,6 +60,11 @@ def test_a_weakened_wait_in_the_real_kernel_is_a_race():
     assert sass.is_serialised([PRODUCT, wait(0), OTHER, wait(0)])
 
 
+def test_a_listing_is_read_without_its_scheduling_notes():
+    listing = "/*0010*/ @P0 BRA 0x6a0   &req={0}  ?trans5;  /* 0x00 */\n/*0020*/ EXIT ;"
+    assert sass.instructions_in(listing) == ["@P0 BRA 0x6a0", "EXIT"]
+
+
 def test_spills_and_shared_memory_are_faults():
     """A tile of 256 pairs is too much for both."""
     launch = launch_of("mma_gemm", 86)
