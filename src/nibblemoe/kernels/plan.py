@@ -16,7 +16,7 @@ HOPPER = 90
 # These numbers and the tiles below were fitted on an H100. The first four are pairs an expert, on average.
 _NARROW_GEMV_PAIRS = 3  # up to which few experts have more than 8
 _GEMV_PAIRS = 10  # up to which streaming beats staging
-_FP8_PAIRS = 48  # from which FP8 is no slower
+_FP8_PAIRS = 48  # from which FP8 gains on large experts, and loses under 5% on small ones
 _NARROW_WGMMA_PAIRS = 64  # up to which a deeper ring gains more than wider tiles do
 _REPEATED_WEIGHTS = 16_000_000  # reading these again takes as long as a sort and a combine
 _RESIDENT_WARPS = {1: 4800, 2: 3500}  # of a streaming kernel with two tiles a warp, by its depth
