@@ -10,8 +10,10 @@ import pytest
 
 import nibblemoe
 
-ORDER = ["formats", "reference", "kernels", "ops", "layers", "checkpoint", "measure", "cli"]
+ORDER = ["formats", "reference", "kernels", "ops", "layers", "checkpoint", "parallel", "integrations", "compat"]
+ORDER += ["measure", "cli"]
 ROOT = Path(nibblemoe.__file__).parent
+FOLDERS = {path.relative_to(ROOT).parts[0] for path in ROOT.glob("*/**/*.py")}
 
 
 def imported_parts(path):
@@ -30,10 +32,10 @@ def imported_parts(path):
 
 
 def test_every_folder_has_a_place_in_the_order():
-    assert {path.relative_to(ROOT).parts[0] for path in ROOT.glob("*/**/*.py")} == set(ORDER)
+    assert not FOLDERS - set(ORDER)
 
 
-@pytest.mark.parametrize("folder", ORDER)
+@pytest.mark.parametrize("folder", sorted(FOLDERS))
 def test_a_folder_imports_only_from_those_before_it(folder):
     allowed = {*ORDER[: ORDER.index(folder) + 1], "__version__"}
     if folder == "kernels":

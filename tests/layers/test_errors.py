@@ -103,7 +103,7 @@ def test_a_backward_pass_is_an_error_and_not_a_missing_gradient():
 def test_a_gpu_that_cannot_run_the_layer_is_refused_with_the_reason(monkeypatch, capability, precision, message):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Card")
-    monkeypatch.setattr(ops, "_gpu", ops._gpu.__wrapped__)
+    monkeypatch.setattr(ops, "gpu_kernels", ops.gpu_kernels.__wrapped__)
     monkeypatch.setitem(sys.modules, "nibblemoe.kernels.gpu", None)
     with pytest.raises(RuntimeError, match=message):
         ops.check_layer(Fp4Experts(**GIVEN, precision=precision)._spec, torch.device("cuda"))

@@ -1,17 +1,14 @@
 """A layer on the GPU: choose the plan, cut the batch into parts, and run each part's launches."""
 
 from collections.abc import Iterable, Iterator
-from functools import cache
 
 import torch
 
 from nibblemoe.kernels import plan as plans
 from nibblemoe.kernels.gpu.fp8 import round_rows
-from nibblemoe.kernels.gpu.launch import Launch, Launcher
+from nibblemoe.kernels.gpu.launch import Launch, Launcher, launcher
 from nibblemoe.kernels.gpu.schedule import Call, launches
 from nibblemoe.kernels.spec import LayerSpec, Packed
-
-launcher = cache(Launcher)
 
 
 def run_experts(

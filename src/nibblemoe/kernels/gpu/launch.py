@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import os
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -21,30 +22,49 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime import driver
 from triton.runtime.jit import JITCallable
 
+from nibblemoe.kernels.plan import OLDEST_ARCH
+
 _POINTERS = {
     torch.bfloat16: "*bf16",
     torch.float16: "*fp16",
     torch.float32: "*fp32",
     torch.float8_e4m3fn: "*fp8e4nv",
+    torch.uint8: "*u8",
     torch.int32: "*i32",
     torch.int64: "*i64",
 }
-_UNALIGNED = ("ids", "routing_weights")  # every other pointer is a multiple of 16 bytes
+_UNALIGNED = ("ids", "routing_weights")  # in any kernel
 
 
 class Launch(NamedTuple):
-    """One kernel call. The kernel's parameters are `arguments` (tensors, 32-bit ints or None), then `constants`."""
+    """One kernel call. The kernel's parameters are `arguments` (tensors, 32-bit numbers or None), then `constants`.
+
+    Pointers are multiples of 16 bytes unless `unaligned` names them. Every kernel calls `chain.wait`.
+    """
 
     kernel: Any
     grid: tuple[int, int, int]
     warps: int
     arguments: tuple[Any, ...]
     constants: tuple[Any, ...]
+    unaligned: tuple[str, ...] = ()
+    stages: int = 3  # of the loops that Triton pipelines
 
     def variant(self) -> tuple[Any, ...]:
         """Equal for launches that share a binary."""
         types = [getattr(argument, "dtype", argument is None) for argument in self.arguments]
-        return id(self.kernel), self.warps, self.constants, *types
+        return id(self.kernel), self.warps, self.constants, self.unaligned, self.stages, *types
+
+
+class Gpu(NamedTuple):
+    """What a choice of launches may depend on."""
+
+    arch: int
+    processors: int
+
+    @property
+    def chained(self) -> bool:
+        return has_dependent_launch(self.arch)
 
 
 def has_dependent_launch(arch: int) -> bool:
@@ -68,15 +88,16 @@ def compile_launch(launch: Launch, arch: int) -> Any:
     for index, (name, argument) in enumerate(zip(names, launch.arguments, strict=False)):
         if argument is None:
             constants[name] = None
-        elif isinstance(argument, int):
-            signature[name] = "i32"
+        elif isinstance(argument, int | float):
+            signature[name] = "i32" if isinstance(argument, int) else "fp32"
         else:
             signature[name] = _POINTERS[argument.dtype]
-            if name not in _UNALIGNED:
+            if name not in _UNALIGNED + launch.unaligned:
                 alignment[index,] = [["tt.divisibility", 16]]
     source = (GluonASTSource if launch.kernel.is_gluon() else ASTSource)(launch.kernel, signature, constants, alignment)
     options = {
         "num_warps": launch.warps,
+        "num_stages": launch.stages,
         "enable_fp_fusion": True,
         "launch_pdl": has_dependent_launch(arch),
     }
@@ -103,7 +124,12 @@ class Launcher:
         self.index = index
         self._current_stream = driver.active.get_current_stream
         self.arch = 10 * properties.major + properties.minor
+        if self.arch < OLDEST_ARCH:
+            raise RuntimeError(
+                f"the GPU kernels need sm_{OLDEST_ARCH} or later, and {properties.name} is sm_{self.arch}"
+            )
         self.processors = properties.multi_processor_count
+        self.gpu = Gpu(self.arch, self.processors)
         self.binaries: dict[tuple[Any, ...], Any] = {}
 
     def prepare(self, launches: Iterable[Launch]) -> None:
@@ -131,3 +157,16 @@ class Launcher:
         stream = self._current_stream(self.index)
         for binary, launch in zip(binaries, launches, strict=True):
             binary[launch.grid](*launch.arguments, *launch.constants, stream=stream)
+
+
+launcher = cache(Launcher)
+
+
+def run(schedule: Callable[..., list[Launch]], first: torch.Tensor, *arguments: Any) -> None:
+    """Run the launches `schedule(gpu, first, *arguments)` on the GPU that holds `first`."""
+    index = first.get_device()
+    if index != torch.cuda.current_device():
+        with torch.cuda.device(index):
+            return run(schedule, first, *arguments)
+    device = launcher(index)
+    device.run(schedule(device.gpu, first, *arguments))
