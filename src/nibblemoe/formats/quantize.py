@@ -1,9 +1,4 @@
-"""Round-to-nearest quantisation of floating-point weights to NVFP4 or MXFP4.
-
-The order of the float32 operations is part of the result: NVFP4 follows ModelOpt and MXFP4 follows
-compressed-tensors. Every divisor is a tensor on the weights' device, because CUDA turns division by a Python number
-into multiplication by its reciprocal, which rounds differently.
-"""
+"""Quantisation of floating-point weights to NVFP4 or MXFP4, a piece at a time."""
 
 import itertools
 import math
@@ -11,7 +6,8 @@ from collections.abc import Iterator
 
 import torch
 
-from nibblemoe.formats.spec import MAGNITUDES, NVFP4, format_named, join_nibbles
+from nibblemoe.formats.rounding import CODE_MAX, E4M3_MAX, e4m3_scales, e8m0_scales, nearest_codes, one_if_zero
+from nibblemoe.formats.spec import NVFP4, format_named, join_nibbles
 from nibblemoe.formats.tensor import Fp4Tensor
 
 WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -19,10 +15,6 @@ WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # Weights converted at a time, at about 20 bytes of scratch each: cache-sized on a CPU, launch-sized elsewhere.
 _CPU_PIECE = 1 << 16
 _DEVICE_PIECE = 1 << 22
-
-_CODE_MAX = MAGNITUDES[-1]
-_E4M3_MIN, _E4M3_MAX = 2.0**-9, 448.0
-_E8M0_MAX_BYTE = 252  # the last byte under which code 6 is a finite float32
 
 
 @torch.no_grad()
@@ -60,14 +52,14 @@ def quantize(w: torch.Tensor, format: str = "nvfp4") -> Fp4Tensor:
 
     global_scale = torch.ones_like(largest)
     if spec is NVFP4:
-        global_scale = _one_if_zero(largest / largest.new_tensor(_CODE_MAX * _E4M3_MAX))
+        global_scale = one_if_zero(largest / largest.new_tensor(CODE_MAX * E4M3_MAX))
     for piece in pieces:
         values = blocks[piece].float()
         block_max, matrix_scale = values.abs().amax(-1), global_scale[piece[:-2]][..., None, None]
-        block_scale = _e4m3_scales(block_max, matrix_scale) if spec is NVFP4 else _e8m0_scales(block_max)
-        step = _one_if_zero(block_scale.float() * matrix_scale)
+        block_scale = e4m3_scales(block_max, matrix_scale) if spec is NVFP4 else e8m0_scales(block_max)
+        step = one_if_zero(block_scale.float() * matrix_scale)
         scales[piece] = block_scale.view(torch.uint8)
-        codes[piece] = join_nibbles(_nearest_codes(values / step[..., None]))
+        codes[piece] = join_nibbles(nearest_codes(values / step[..., None]))
     return Fp4Tensor(codes.flatten(-2), scales.view(spec.scale_dtype), global_scale)
 
 
@@ -78,27 +70,3 @@ def _pieces(shape: torch.Size, limit: int) -> Iterator[tuple[slice, ...]]:
     steps = [max(1, limit // math.prod(shape[axis + 1 :])) for axis in range(len(shape))]
     cuts = ([slice(at, at + step) for at in range(0, size, step)] for size, step in zip(shape, steps, strict=True))
     return itertools.product(*cuts)
-
-
-def _one_if_zero(scale: torch.Tensor) -> torch.Tensor:
-    return torch.where(scale == 0, 1.0, scale)
-
-
-def _e4m3_scales(block_max: torch.Tensor, global_scale: torch.Tensor) -> torch.Tensor:
-    scale = _one_if_zero(block_max / (_CODE_MAX * global_scale))
-    return scale.clamp_(_E4M3_MIN, _E4M3_MAX).to(torch.float8_e4m3fn)
-
-
-def _e8m0_scales(block_max: torch.Tensor) -> torch.Tensor:
-    """2^(floor(log2(max)) - 2), doubled when the maximum's mantissa is 1.75 or more."""
-    # A quarter added to the mantissa carries into the exponent field from 1.75 on.
-    exponent = (block_max.view(torch.int32) + (1 << 21)) >> 23
-    return (exponent - 2).clamp_(0, _E8M0_MAX_BYTE).to(torch.uint8).view(torch.float8_e8m0fnu)
-
-
-def _nearest_codes(values: torch.Tensor) -> torch.Tensor:
-    """E2M1 codes with ties to even. A negative value keeps its sign even when it rounds to zero."""
-    size = values.abs().clamp_(max=_CODE_MAX)
-    # Codes are 0.5 apart up to 2, 1 apart up to 4 and then 2 apart: the least of three lines, each rounded.
-    index = (size * 2).round_().minimum(size.round().add_(2)).minimum((size * 0.5).round_().add_(4))
-    return index.to(torch.uint8) | (values < 0).to(torch.uint8) << 3
