@@ -7,9 +7,11 @@ from collections.abc import Iterator
 import torch
 
 from nibblemoe.formats.rounding import CODE_MAX, E4M3_MAX, e4m3_scales, e8m0_scales, nearest_codes, one_if_zero
+from nibblemoe.formats.search import best_scales
 from nibblemoe.formats.spec import NVFP4, format_named, join_nibbles
 from nibblemoe.formats.tensor import Fp4Tensor
 
+METHODS = ("nearest", "search")
 WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 # Weights converted at a time, at about 20 bytes of scratch each: cache-sized on a CPU, launch-sized elsewhere.
@@ -18,7 +20,7 @@ _DEVICE_PIECE = 1 << 22
 
 
 @torch.no_grad()
-def quantize(w: torch.Tensor, format: str = "nvfp4") -> Fp4Tensor:
+def quantize(w: torch.Tensor, format: str = "nvfp4", *, method: str = "nearest") -> Fp4Tensor:
     """Quantise a matrix [N, K], or a stack [..., N, K] with one global scale for each matrix, on its own device.
 
     NVFP4 gives ModelOpt's codes and scales, except that an all-zero matrix gives zeros and not NaN. MXFP4 follows
@@ -28,6 +30,7 @@ def quantize(w: torch.Tensor, format: str = "nvfp4") -> Fp4Tensor:
         ValueError: K is not a whole number of blocks, or `w` holds NaN or inf.
     """
     spec = format_named(format)
+    check_method(method)
     if not isinstance(w, torch.Tensor) or w.dtype not in WEIGHT_DTYPES:
         got = w.dtype if isinstance(w, torch.Tensor) else type(w).__name__
         raise TypeError(f"w must be a bfloat16, float16, float32 or float64 tensor, got {got}")
@@ -57,10 +60,17 @@ def quantize(w: torch.Tensor, format: str = "nvfp4") -> Fp4Tensor:
         values = blocks[piece].float()
         block_max, matrix_scale = values.abs().amax(-1), global_scale[piece[:-2]][..., None, None]
         block_scale = e4m3_scales(block_max, matrix_scale) if spec is NVFP4 else e8m0_scales(block_max)
+        if method == "search":
+            block_scale = best_scales(values, block_scale, matrix_scale)
         step = one_if_zero(block_scale.float() * matrix_scale)
         scales[piece] = block_scale.view(torch.uint8)
         codes[piece] = join_nibbles(nearest_codes(values / step[..., None]))
     return Fp4Tensor(codes.flatten(-2), scales.view(spec.scale_dtype), global_scale)
+
+
+def check_method(method: str) -> None:
+    if method not in METHODS:
+        raise ValueError(f"method must be one of {', '.join(METHODS)}, got {method!r}")
 
 
 def _pieces(shape: torch.Size, limit: int) -> Iterator[tuple[slice, ...]]:
