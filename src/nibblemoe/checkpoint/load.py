@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import operator
 import os
+from dataclasses import dataclass
 
 import torch
 
-from nibblemoe.checkpoint.config import read_config
+from nibblemoe.checkpoint.config import ModelConfig, read_config
 from nibblemoe.checkpoint.errors import CheckpointError, ranges
 from nibblemoe.checkpoint.files import TensorFiles
 from nibblemoe.checkpoint.layout import StoredLayer, check_layer, find_layer
@@ -15,7 +16,10 @@ from nibblemoe.checkpoint.names import names_by_layer
 from nibblemoe.checkpoint.read import read_expert
 from nibblemoe.checkpoint.source import open_source
 from nibblemoe.formats.spec import Format, format_named
+from nibblemoe.layers.checks import check_options
 from nibblemoe.layers.experts import Fp4Experts, stream_experts
+from nibblemoe.layers.shard import ExpertsShard, Whole, stream_shard
+from nibblemoe.layers.share import ShardArgument, Share, narrow_inner
 
 
 def load_experts(
@@ -24,10 +28,12 @@ def load_experts(
     device: torch.device | str | int = "cpu",
     *,
     quantize: str | None = None,
+    method: str = "nearest",
     precision: str = "w4a16",
     batch_invariant: bool = False,
+    shard: ShardArgument | None = None,
     revision: str | None = None,
-) -> Fp4Experts:
+) -> Fp4Experts | ExpertsShard:
     """Load the routed experts of one layer, with the activation, clamp and weighting of the model's family.
 
     Only that layer's tensors are read, one expert at a time, and only the files that hold them are downloaded.
@@ -38,8 +44,11 @@ def load_experts(
         device: Where the layer will run.
         quantize: "nvfp4" or "mxfp4", to round 16-bit or float32 experts as they are read. Experts that are already
             in that format are used as stored; those in the other format are an error.
+        method: How `quantize` chooses scales, as for `nibblemoe.quantize`.
         precision: As for `Fp4Experts`.
         batch_invariant: As for `Fp4Experts`.
+        shard: ("expert" or "tensor", rank, size), or a list of one of each, to read only that share of the layer.
+            The result is an `ExpertsShard`; the outputs of all the ranks' shards sum to the layer's.
         revision: A branch, tag or commit of a hub repository.
 
     Raises:
@@ -47,36 +56,71 @@ def load_experts(
     """
     if isinstance(layer, bool) or not hasattr(layer, "__index__"):
         raise TypeError(f"layer must be an integer, got {layer!r}")
-    layer = operator.index(layer)
-    try:
-        wanted = None if quantize is None else format_named(quantize)
-    except ValueError as error:
-        raise ValueError(f"quantize names a format, and {error}") from None
-
+    options = LoadOptions.checked(
+        quantize=quantize, method=method, precision=precision, batch_invariant=batch_invariant, shard=shard
+    )
     source = open_source(checkpoint, revision)
     config, files = read_config(source), TensorFiles(source)
-    names = names_by_layer(files.file_of)
+    layer, names = operator.index(layer), names_by_layer(files.file_of)
     if layer not in names:
         others = f"the layers with experts are {ranges(names)}" if names else "nor has any other layer"
         raise CheckpointError(f"{source.where(files.listing)}: layer {layer} has no routed experts; {others}")
-    stored = find_layer(files, layer, names[layer])
+    return build_layer(files, config, layer, names[layer], torch.device(device), options)
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """The keywords that both loaders share."""
+
+    quantize: Format | None
+    method: str
+    precision: str
+    batch_invariant: bool
+    share: Share | None
+
+    @staticmethod
+    def checked(
+        *, quantize: str | None, method: str, precision: str, batch_invariant: bool, shard: ShardArgument | None
+    ) -> LoadOptions:
+        """Refuses a bad value before any file is opened."""
+        try:
+            format = None if quantize is None else format_named(quantize)
+        except ValueError as error:
+            raise ValueError(f"quantize names a format, and {error}") from None
+        check_options(precision, {"batch_invariant": batch_invariant})
+        return LoadOptions(format, method, precision, batch_invariant, None if shard is None else Share.parse(shard))
+
+
+def build_layer(
+    files: TensorFiles, config: ModelConfig, index: int, names: list[str], device: torch.device, options: LoadOptions
+) -> Fp4Experts | ExpertsShard:
+    """Layer `index` of an open checkpoint. `names` are all its expert tensors, as `names_by_layer` lists them."""
+    stored = find_layer(files, index, names)
     layout = check_layer(stored, config)
-    format = _format_to_load(stored, wanted)
+    format = _format_to_load(stored, options.quantize)
     if layout.hidden % format.block or layout.inner % format.block:
         raise stored.sample.error(
             f"cannot be quantised to {format.name}: H={layout.hidden} and I={layout.inner} must be multiples of "
             f"{format.block}"
         )
-    return stream_experts(
-        lambda expert: read_expert(layout, expert, format.name),
-        layout.experts,
-        torch.device(device),
-        activation=config.activation.name,
-        limit=config.activation.limit,
-        alpha=config.activation.alpha,
-        weight_on_input=config.family.weight_on_input,
-        precision=precision,
-        batch_invariant=batch_invariant,
+    keywords = {
+        "activation": config.activation.name,
+        "limit": config.activation.limit,
+        "alpha": config.activation.alpha,
+        "weight_on_input": config.family.weight_on_input,
+        "precision": options.precision,
+        "batch_invariant": options.batch_invariant,
+    }
+    if options.share is None:
+        return stream_experts(
+            lambda expert: read_expert(layout, expert, format.name), layout.experts, device, **keywords
+        )
+    whole = Whole(format.name, layout.experts, layout.hidden, layout.inner, keywords)
+    return stream_shard(
+        lambda expert, inner: narrow_inner(read_expert(layout, expert, format.name), inner),
+        whole,
+        options.share,
+        device,
     )
 
 

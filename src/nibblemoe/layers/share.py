@@ -1,0 +1,91 @@
+"""Which part of a layer a rank holds: some of the experts, and of each a stretch of the inner size.
+
+Everything here is arithmetic on plain values, and needs no process group.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from nibblemoe.formats import Fp4Tensor
+from nibblemoe.formats.spec import FORMATS
+from nibblemoe.layers.store import Projection
+
+KINDS = ("expert", "tensor")
+
+ShardArgument = tuple[str, int, int] | Sequence[tuple[str, int, int]]
+
+
+class Cut(NamedTuple):
+    """Part `rank` of `size`."""
+
+    rank: int
+    size: int
+
+    def of(self, total: int, unit: int = 1) -> range:
+        """This part of `total`, in whole units. Parts differ by at most one unit, and the first are the larger."""
+        each, over = divmod(total // unit, self.size)
+        start, stop = (unit * (rank * each + min(rank, over)) for rank in (self.rank, self.rank + 1))
+        return range(start, stop)
+
+
+UNCUT = Cut(0, 1)
+
+
+@dataclass(frozen=True)
+class Share:
+    """How the experts are cut, and how the inner size is."""
+
+    expert: Cut = UNCUT
+    tensor: Cut = UNCUT
+
+    @staticmethod
+    def parse(shard: Any) -> Share:
+        """From the loaders' `shard`: (kind, rank, size), or a list of one for each kind."""
+        cuts: dict[str, Cut] = {}
+        several = isinstance(shard, tuple | list) and shard and isinstance(shard[0], tuple | list)
+        for one in shard if several else [shard]:
+            if not isinstance(one, tuple | list) or len(one) != 3:
+                raise TypeError(f"shard must be (kind, rank, size), or a list of one for each kind, got {shard!r}")
+            kind, *numbers = one
+            if kind not in KINDS:
+                raise ValueError(f"a shard's kind must be 'expert' or 'tensor', got {kind!r}")
+            if kind in cuts:
+                raise ValueError(f"shard names the kind {kind!r} twice: {shard!r}")
+            if any(isinstance(number, bool) or not hasattr(number, "__index__") for number in numbers):
+                raise TypeError(f"a shard's rank and size must be integers, got {one!r}")
+            cut = cuts[kind] = Cut(*map(operator.index, numbers))
+            if not 0 <= cut.rank < cut.size:
+                raise ValueError(f"a shard needs 0 <= rank < size, got rank {cut.rank} and size {cut.size}")
+        return Share(**cuts)
+
+    @property
+    def argument(self) -> tuple[tuple[str, int, int], ...]:
+        """The inverse of `parse`."""
+        return ("expert", *self.expert), ("tensor", *self.tensor)
+
+
+def narrow_inner(projections: Mapping[str, Projection], inner: range) -> dict[str, Projection]:
+    """Views of these rows of gate and up and these columns of down. Global and input scales stay as they are."""
+    rows, everything = slice(inner.start, inner.stop), slice(None)
+    narrowed = {}
+    for name, projection in projections.items():
+        weight, bias = projection.weight, projection.bias
+        if name == "down":
+            weight = _window(weight, everything, rows)
+        else:
+            weight, bias = _window(weight, rows, slice(0, weight.shape[-1])), None if bias is None else bias[..., rows]
+        narrowed[name] = replace(projection, weight=weight, bias=bias)
+    return narrowed
+
+
+def _window(weight: Fp4Tensor, rows: slice, columns: slice) -> Fp4Tensor:
+    block = FORMATS[weight.format].block
+    codes = weight.codes[..., rows, columns.start // 2 : columns.stop // 2]
+    scales = weight.scales.view(torch.uint8)[..., rows, columns.start // block : columns.stop // block]
+    return Fp4Tensor(codes, scales.view(weight.scales.dtype), weight.global_scale)
