@@ -1,0 +1,58 @@
+"""The op `silu_and_mul`, and `silu_and_mul_into` for a caller's buffer."""
+
+import torch
+
+from nibblemoe.formats.activation import Activation
+from nibblemoe.ops.checks import FLOATS, check_dtype, check_tensors
+from nibblemoe.ops.library import define, gpu_kernels
+from nibblemoe.ops.outputs import check_like, check_writable
+from nibblemoe.reference import swiglu as reference
+
+
+def silu_and_mul(x: torch.Tensor, *, limit: float | None = None, out: torch.Tensor | None = None) -> torch.Tensor:
+    """silu(gate) * up, in float32 and rounded once: [..., 2 I], gate first, to [..., I].
+
+    `limit` first clamps the gate from above and up on both sides.
+    """
+    check_tensors(x=x)
+    if out is None:
+        return _op(x, limit)
+    check_tensors(out=out)
+    _into_op(x, limit, out)
+    return out
+
+
+def _check(x: torch.Tensor, limit: float | None, out: torch.Tensor | None = None) -> None:
+    if x.ndim == 0 or x.shape[-1] == 0 or x.shape[-1] % 2:
+        raise ValueError(f"x must be [..., 2 I] with I at least 1, got {tuple(x.shape)}")
+    check_dtype("x", x, FLOATS)
+    Activation.checked("silu", limit, None, gated=True)
+    if out is not None:
+        check_like("out", out, x, x.shape[-1] // 2)
+        check_writable(out=out)
+
+
+def _allocate(x: torch.Tensor, limit: float | None) -> torch.Tensor:
+    _check(x, limit)
+    return x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
+
+
+def _fill(x: torch.Tensor, limit: float | None, out: torch.Tensor) -> None:
+    if x.is_cuda:
+        gpu_kernels("swiglu").silu_and_mul(x, limit, out)
+    else:
+        out.copy_(reference.silu_and_mul(x, limit=limit))
+
+
+def _run(x: torch.Tensor, limit: float | None) -> torch.Tensor:
+    _fill(x, limit, out := _allocate(x, limit))
+    return out
+
+
+def _run_into(x: torch.Tensor, limit: float | None, out: torch.Tensor) -> None:
+    _check(x, limit, out)
+    _fill(x, limit, out)
+
+
+_op = define("silu_and_mul(Tensor x, float? limit) -> Tensor", _run, _allocate)
+_into_op = define("silu_and_mul_into(Tensor x, float? limit, Tensor(a!) out) -> ()", _run_into, _check)
