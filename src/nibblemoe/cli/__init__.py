@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from nibblemoe import __version__
-from nibblemoe.cli import bench, inspect
+from nibblemoe.cli import bench, inspect, quantize
 
 TRACEBACK_VARIABLE = "NIBBLEMOE_TRACEBACK"
 # What the library raises for a bad argument or file, an unfit device, or too little memory.
@@ -17,6 +17,7 @@ _REFUSALS = (ValueError, OSError, RuntimeError, MemoryError)
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(bench.bench)
 app.command()(inspect.inspect)
+app.command()(quantize.quantize)
 
 
 def _print_version(wanted: bool) -> None:
@@ -32,7 +33,7 @@ def _frame(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
     ] = False,
 ) -> None:
-    """Run and examine 4-bit (NVFP4, MXFP4) mixture-of-experts layers.
+    """Make, run and examine 4-bit (NVFP4, MXFP4) mixture-of-experts models.
 
     An error is one line on standard error; set NIBBLEMOE_TRACEBACK=1 to see where it came from.
 

@@ -1,6 +1,5 @@
 """`nibblemoe bench`: run one layer, check it against the reference, and print its speed."""
 
-from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +10,7 @@ import typer
 from nibblemoe import __version__
 from nibblemoe.cli import bench_output
 from nibblemoe.cli.bench_subject import check_memory, checkpoint_subject, random_subject
+from nibblemoe.cli.options import DEVICE_HELP, DTYPES, choice, chosen_device, chosen_dtype, device_name, option
 from nibblemoe.formats.activation import ACTIVATIONS
 from nibblemoe.formats.spec import FORMATS
 from nibblemoe.layers.checks import PRECISIONS
@@ -20,29 +20,23 @@ from nibblemoe.measure.shapes import SHAPES, Shape
 
 DEFAULT_SHAPES = {"cuda": "qwen3.5-35b", "cpu": "granite-3.1-1b"}
 DEFAULT_TOKENS = {"cuda": [1, 16, 256, 4096], "cpu": [1, 16, 256]}
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_DTYPE_ALIASES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-
-
-def _option(*names: str, help: str, **settings: Any) -> Any:
-    return typer.Option(*names, help=help, show_default=False, **settings)
 
 
 def bench(
     checkpoint: Annotated[
         str | None, typer.Argument(help="A folder or a hub id. Without one the weights are random.", show_default=False)
     ] = None,
-    layer: Annotated[int | None, _option(min=0, help="The checkpoint's layer; by default its first.")] = None,
-    revision: Annotated[str | None, _option(help="A branch, tag or commit on the hub.")] = None,
-    shape: Annotated[str | None, _option(help=f"HIDDEN,INNER,EXPERTS,TOP_K, or one of {', '.join(SHAPES)}.")] = None,
-    tokens: Annotated[list[str] | None, _option(metavar="N,N,...", help="Token counts, one row each.")] = None,
-    top_k: Annotated[int | None, _option(min=1, help="Experts a token, in place of the model's own.")] = None,
-    format: Annotated[str | None, _option(help="nvfp4 or mxfp4, for random weights or a 16-bit checkpoint.")] = None,
-    activation: Annotated[str | None, _option(help=f"For random weights: {', '.join(ACTIVATIONS)}.")] = None,
-    biases: Annotated[bool | None, _option("--biases/--no-biases", help="For random weights.")] = None,
-    gate: Annotated[bool | None, _option("--gate/--no-gate", help="For random weights.")] = None,
+    layer: Annotated[int | None, option(min=0, help="The checkpoint's layer; by default its first.")] = None,
+    revision: Annotated[str | None, option(help="A branch, tag or commit on the hub.")] = None,
+    shape: Annotated[str | None, option(help=f"HIDDEN,INNER,EXPERTS,TOP_K, or one of {', '.join(SHAPES)}.")] = None,
+    tokens: Annotated[list[str] | None, option(metavar="N,N,...", help="Token counts, one row each.")] = None,
+    top_k: Annotated[int | None, option(min=1, help="Experts a token, in place of the model's own.")] = None,
+    format: Annotated[str | None, option(help="nvfp4 or mxfp4, for random weights or a 16-bit checkpoint.")] = None,
+    activation: Annotated[str | None, option(help=f"For random weights: {', '.join(ACTIVATIONS)}.")] = None,
+    biases: Annotated[bool | None, option("--biases/--no-biases", help="For random weights.")] = None,
+    gate: Annotated[bool | None, option("--gate/--no-gate", help="For random weights.")] = None,
     dtype: Annotated[str, typer.Option(help="Of the tokens: bf16, fp16, or fp32 on the CPU.")] = "bf16",
-    device: Annotated[str | None, _option(help="cpu, cuda or cuda:N; by default the GPU if there is one.")] = None,
+    device: Annotated[str | None, option(help=DEVICE_HELP)] = None,
     precision: Annotated[str, typer.Option(help="w4a16, or w4a8 for FP8 activations.")] = "w4a16",
     routing: Annotated[
         str,
@@ -53,7 +47,7 @@ def bench(
     ] = False,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of the random weights, tokens and routing.")] = 0,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
-    plot: Annotated[Path | None, _option(dir_okay=False, metavar="FILE", help="Also plot time and floor.")] = None,
+    plot: Annotated[Path | None, option(dir_okay=False, metavar="FILE", help="Also plot time and floor.")] = None,
 ) -> None:
     """Run one layer of experts, check it against the float32 reference, and print its speed.
 
@@ -66,15 +60,13 @@ def bench(
       nibblemoe bench --shape 2048,768,128,8 --format mxfp4 --tokens 1,64
       nibblemoe bench ibm-granite/granite-3.1-1b-a400m-instruct --layer 12
     """
-    where = _device(device)
+    where = chosen_device(device)
     counts = [count for text in tokens or () for count in _numbers(text, "--tokens")] or DEFAULT_TOKENS[where.type]
-    dtype = _choice(_DTYPE_ALIASES.get(dtype.lower(), dtype), DTYPES, "--dtype")
-    if dtype == "fp32" and where.type != "cpu":
-        raise typer.BadParameter("fp32 runs only with --device cpu", param_hint="--dtype")
-    routing = _choice(routing, ROUTINGS, "--routing")
-    format = None if format is None else _choice(format, FORMATS, "--format")
-    activation = None if activation is None else _choice(activation, ACTIVATIONS, "--activation")
-    options = {"precision": _choice(precision, PRECISIONS, "--precision"), "batch_invariant": batch_invariant}
+    dtype = chosen_dtype(dtype, where)
+    routing = choice(routing, ROUTINGS, "--routing")
+    format = None if format is None else choice(format, FORMATS, "--format")
+    activation = None if activation is None else choice(activation, ACTIVATIONS, "--activation")
+    options = {"precision": choice(precision, PRECISIONS, "--precision"), "batch_invariant": batch_invariant}
     if plot is not None:
         bench_output.check_plot(plot)
 
@@ -96,7 +88,7 @@ def bench(
         layer=subject.name,
         shape=subject.shape,
         device=str(where),
-        device_name=_device_name(where),
+        device_name=device_name(where),
         dtype=dtype,
         precision=subject.layer.precision,
         batch_invariant=subject.layer.batch_invariant,
@@ -129,12 +121,6 @@ def _conclude(outcome: bench_output.Outcome, as_json: bool, plot: Path | None) -
         typer.echo(f"\nEvery token agrees with the float32 reference to within {outcome.tolerance:g}.")
 
 
-def _choice(value: str, choices: Collection[str], option: str) -> str:
-    if value.lower() not in choices:
-        raise typer.BadParameter(f"{value!r} is not one of {', '.join(choices)}", param_hint=option)
-    return value.lower()
-
-
 def _numbers(text: str, option: str) -> list[int]:
     parts = [part.strip() for part in text.split(",")]
     if not all(part.isdecimal() and 0 < int(part) < 2**31 for part in parts):
@@ -157,21 +143,3 @@ def _shape(text: str, changes: dict[str, Any]) -> tuple[str, Shape]:
         raise typer.BadParameter(message, param_hint="--shape")
     sizes: dict[str, Any] = dict(zip(("hidden", "inner", "experts", "top_k"), _numbers(text, "--shape"), strict=True))
     return "random weights", Shape(**(sizes | changes))
-
-
-def _device(text: str | None) -> torch.device:
-    if text is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    kind, colon, index = text.lower().partition(":")
-    if text.lower() == "cpu":
-        return torch.device("cpu")
-    if kind != "cuda" or (colon and not index.isdecimal()):
-        raise typer.BadParameter(f"{text!r} is not cpu, cuda or cuda:N", param_hint="--device")
-    found = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if int(index or 0) >= found:
-        raise typer.BadParameter(f"there is no {text}: PyTorch finds {found} CUDA devices", param_hint="--device")
-    return torch.device("cuda", int(index or 0))
-
-
-def _device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"

@@ -8,7 +8,7 @@ import torch
 
 from nibblemoe.formats.rounding import CODE_MAX, E4M3_MAX, e4m3_scales, e8m0_scales, nearest_codes, one_if_zero
 from nibblemoe.formats.search import best_scales
-from nibblemoe.formats.spec import NVFP4, format_named, join_nibbles
+from nibblemoe.formats.spec import NVFP4, Format, format_named, join_nibbles
 from nibblemoe.formats.tensor import Fp4Tensor
 
 METHODS = ("nearest", "search")
@@ -19,12 +19,12 @@ _CPU_PIECE = 1 << 16
 _DEVICE_PIECE = 1 << 22
 
 
-@torch.no_grad()
 def quantize(w: torch.Tensor, format: str = "nvfp4", *, method: str = "nearest") -> Fp4Tensor:
     """Quantise a matrix [N, K], or a stack [..., N, K] with one global scale for each matrix, on its own device.
 
-    NVFP4 gives ModelOpt's codes and scales, except that an all-zero matrix gives zeros and not NaN. MXFP4 follows
-    compressed-tensors' rule, and its global scale is 1. Scratch memory does not grow with the size of `w`.
+    With "nearest", NVFP4 gives ModelOpt's codes and scales, except that an all-zero matrix gives zeros and not NaN,
+    and MXFP4 follows compressed-tensors' rule. "search" keeps the global scale, which is 1 for MXFP4, and gives each
+    block the scale with the least squared error. Scratch memory does not grow with the size of `w`.
 
     Raises:
         ValueError: K is not a whole number of blocks, or `w` holds NaN or inf.
@@ -38,25 +38,34 @@ def quantize(w: torch.Tensor, format: str = "nvfp4", *, method: str = "nearest")
         raise ValueError(
             f"w must be [..., N, K] with K a multiple of {spec.block} for {spec.name}, got {tuple(w.shape)}"
         )
-
-    blocks = w.unflatten(-1, (w.shape[-1] // spec.block, spec.block))  # [..., N, K/block, block]
-    codes = w.new_empty((*blocks.shape[:-1], spec.block // 2), dtype=torch.uint8)
-    scales = w.new_empty(blocks.shape[:-1], dtype=torch.uint8)
-    pieces = list(_pieces(scales.shape, (_CPU_PIECE if w.is_cpu else _DEVICE_PIECE) // spec.block))
-
-    largest = w.new_zeros(w.shape[:-2], dtype=torch.float32)
-    for piece in pieces:
-        matrices = piece[:-2]
-        largest[matrices] = largest[matrices].maximum(blocks[piece].abs().amax((-3, -2, -1)).float())
+    largest = largest_weights(w)
     if not w.is_meta and not largest.isfinite().all():
         matrix = tuple((~largest.isfinite()).nonzero()[0].tolist())
         where = f"matrix {matrix}" if matrix else "it"
         raise ValueError(f"w must be finite in float32, but {where} holds NaN or inf")
+    return quantize_under(w, largest, spec, method)
 
+
+@torch.no_grad()
+def largest_weights(w: torch.Tensor) -> torch.Tensor:
+    """The largest magnitude in each matrix of `w` [..., N, K], as float32 [...]."""
+    largest = w.new_zeros(w.shape[:-2], dtype=torch.float32)
+    for piece in _pieces(w.shape, _piece_size(w)):
+        matrices = piece[:-2]
+        largest[matrices] = largest[matrices].maximum(w[piece].float().abs().amax((-2, -1)))
+    return largest
+
+
+@torch.no_grad()
+def quantize_under(w: torch.Tensor, largest: torch.Tensor, spec: Format, method: str) -> Fp4Tensor:
+    """`quantize` without its checks, with global scales that reach `largest` [...], so that matrices can share one."""
+    blocks = w.unflatten(-1, (w.shape[-1] // spec.block, spec.block))  # [..., N, K/block, block]
+    codes = w.new_empty((*blocks.shape[:-1], spec.block // 2), dtype=torch.uint8)
+    scales = w.new_empty(blocks.shape[:-1], dtype=torch.uint8)
     global_scale = torch.ones_like(largest)
     if spec is NVFP4:
         global_scale = one_if_zero(largest / largest.new_tensor(CODE_MAX * E4M3_MAX))
-    for piece in pieces:
+    for piece in _pieces(scales.shape, _piece_size(w) // spec.block):
         values = blocks[piece].float()
         block_max, matrix_scale = values.abs().amax(-1), global_scale[piece[:-2]][..., None, None]
         block_scale = e4m3_scales(block_max, matrix_scale) if spec is NVFP4 else e8m0_scales(block_max)
@@ -71,6 +80,10 @@ def quantize(w: torch.Tensor, format: str = "nvfp4", *, method: str = "nearest")
 def check_method(method: str) -> None:
     if method not in METHODS:
         raise ValueError(f"method must be one of {', '.join(METHODS)}, got {method!r}")
+
+
+def _piece_size(w: torch.Tensor) -> int:
+    return _CPU_PIECE if w.is_cpu else _DEVICE_PIECE
 
 
 def _pieces(shape: torch.Size, limit: int) -> Iterator[tuple[slice, ...]]:

@@ -1,0 +1,96 @@
+"""`nibblemoe quantize`: write a 16-bit checkpoint as an FP4 one."""
+
+import json
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+from rich.filesize import decimal
+
+from nibblemoe.checkpoint.errors import listed
+from nibblemoe.checkpoint.write.convert import Summary, quantize_checkpoint
+from nibblemoe.checkpoint.write.encoding import DIALECTS, MODELOPT
+from nibblemoe.cli.options import DEVICE_HELP, choice, chosen_device, option
+from nibblemoe.cli.progress import progress_bar
+from nibblemoe.formats.quantize import METHODS
+from nibblemoe.formats.spec import FORMATS
+
+
+def quantize(
+    source: Annotated[str, typer.Argument(help="A 16-bit checkpoint: a folder or a hub id.", show_default=False)],
+    dest: Annotated[Path, typer.Argument(help="The folder to create.", show_default=False)],
+    format: Annotated[str, typer.Option(help="nvfp4 or mxfp4.")] = "nvfp4",
+    dialect: Annotated[str, typer.Option(help="Whose layout to write: modelopt or compressed-tensors.")] = MODELOPT,
+    method: Annotated[
+        str, typer.Option(help="search: each block's scale for the least error; nearest: plain rounding.")
+    ] = "search",
+    attention: Annotated[bool, typer.Option("--attention", help="Quantise the attention projections too.")] = False,
+    shared_experts: Annotated[bool, typer.Option("--shared-experts", help="Quantise the shared experts too.")] = False,
+    device: Annotated[str | None, option(help=DEVICE_HELP)] = None,
+    revision: Annotated[str | None, option(help="A branch, tag or commit on the hub.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
+) -> None:
+    """Write a checkpoint whose routed experts are FP4, in a layout that other engines load too.
+
+    One matrix is in memory at a time, and no calibration text is needed. DEST must not exist, and appears only once
+    it is complete.
+
+    \b
+    Examples:
+      nibblemoe quantize ibm-granite/granite-3.1-1b-a400m-instruct granite-nvfp4
+      nibblemoe quantize ./model ./model-mxfp4 --format mxfp4 --dialect compressed-tensors --attention
+    """
+    start = time.perf_counter()
+    with _unwinding_on_signals(), progress_bar("Quantising") as report:
+        summary = quantize_checkpoint(
+            source,
+            dest,
+            choice(format, FORMATS, "--format"),
+            dialect=choice(dialect, DIALECTS, "--dialect"),
+            method=choice(method, METHODS, "--method"),
+            attention=attention,
+            shared_experts=shared_experts,
+            device=chosen_device(device),
+            revision=revision,
+            progress=report,
+        )
+    seconds = time.perf_counter() - start
+    typer.echo(json.dumps({**asdict(summary), "seconds": seconds}, indent=2) if as_json else _text(summary, seconds))
+
+
+def _text(summary: Summary, seconds: float) -> str:
+    parts = [f"the routed experts of {summary.expert_layers} layers"]
+    parts += [f"{count} matrices of {kind}" for kind, count in summary.dense_modules.items()]
+    lines = [
+        f"Quantised {', '.join(parts)} to {summary.dialect} {summary.format.upper()} by {summary.method}.",
+        f"Wrote {summary.destination}: {decimal(summary.bytes)}, from {decimal(summary.source_bytes)}, "
+        f"in {seconds:.0f} s.",
+    ]
+    if summary.kept_modules:
+        lines.append(f"Left as they were, since their rows are not whole blocks: {listed(summary.kept_modules)}.")
+    return "\n".join(lines)
+
+
+@contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """Treat a polite kill or a closed terminal as Ctrl-C, so that the unfinished folder is removed."""
+
+    def interrupt(number: int, frame: object) -> NoReturn:
+        raise KeyboardInterrupt
+
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    taken = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]  # nohup's choice stands
+    for number in taken:
+        signal.signal(number, interrupt)
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise typer.Abort from None
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
