@@ -3,7 +3,16 @@
 from nibblemoe import reference
 from nibblemoe.checkpoint import CheckpointError, load_experts
 from nibblemoe.formats import Fp4Tensor, quantize
-from nibblemoe.layers import Fp4Experts
+from nibblemoe.layers import Fp4Experts, Fp4GroupedLinear, Fp4Linear
 
 __version__ = "0.1.0"
-__all__ = ["CheckpointError", "Fp4Experts", "Fp4Tensor", "load_experts", "quantize", "reference"]
+__all__ = [
+    "CheckpointError",
+    "Fp4Experts",
+    "Fp4GroupedLinear",
+    "Fp4Linear",
+    "Fp4Tensor",
+    "load_experts",
+    "quantize",
+    "reference",
+]

@@ -31,7 +31,7 @@ def with_scale_byte(weight, expert, byte):
         ({"gate": None, "limit": 7.0}, "limit clamps a gate"),
         ({"gate": None, "activation": "swiglu_oai"}, "needs a gate"),
         ({"gate": None, "gate_bias": torch.zeros(4, 32)}, "gate_bias is given, and gate is None"),
-        ({"precision": "w2a2"}, "precision must be one of w4a16, w4a8, got 'w2a2'"),
+        ({"precision": "w2a2"}, "precision must be one of w4a16, w4a8, w4a4, got 'w2a2'"),
         ({"weight_on_input": "no"}, "weight_on_input must be True or False"),
         ({"up": torch.zeros(4, 32, 64)}, "up must be an Fp4Tensor, got Tensor"),
         ({"up": GIVEN["up"][0]}, r"up must be \[E, I, H\].*got \(32, 64\)"),
@@ -106,7 +106,7 @@ def test_a_gpu_that_cannot_run_the_layer_is_refused_with_the_reason(monkeypatch,
     monkeypatch.setattr(ops, "gpu_kernels", ops.gpu_kernels.__wrapped__)
     monkeypatch.setitem(sys.modules, "nibblemoe.kernels.gpu", None)
     with pytest.raises(RuntimeError, match=message):
-        ops.check_layer(Fp4Experts(**GIVEN, precision=precision)._spec, torch.device("cuda"))
+        ops.check_device(precision, torch.device("cuda"))
 
 
 @pytest.mark.parametrize(

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import torch
 
-from nibblemoe.checkpoint.dialects import BIAS
+from nibblemoe.checkpoint.dialects import BIAS, FLOATS
 from nibblemoe.checkpoint.errors import CheckpointError
 from nibblemoe.checkpoint.files import Entry
 from nibblemoe.checkpoint.layout import Layout
-from nibblemoe.formats import Fp4Tensor, quantize
+from nibblemoe.formats import NVFP4, Fp4Tensor, quantize
 from nibblemoe.layers.experts import Projection
 
 
-def read_expert(layout: Layout, expert: int, format: str) -> dict[str, Projection]:
-    """The expert's "gate", "up" and "down" on the CPU. `format` is what unquantised weights are rounded to."""
+def read_expert(layout: Layout, expert: int, format: str, method: str = "nearest") -> dict[str, Projection]:
+    """The expert's "gate", "up" and "down" on the CPU. Unquantised weights are rounded to `format` by `method`."""
     projections = {}
     for role in layout.roles:
         stored = _StoredProjection(layout, expert, role)
         parts = _row_slices(layout, role)
-        weights, bias = stored.weights(list(parts.values()), format), stored.bias()
+        weights, bias = stored.weights(list(parts.values()), format, method), stored.bias()
         for (name, rows), weight in zip(parts.items(), weights, strict=True):
-            projections[name] = Projection(weight, None if bias is None else bias[rows].contiguous())
+            projections[name] = Projection(
+                weight, None if bias is None else bias[rows].contiguous(), stored.input_scale()
+            )
     return projections
 
 
@@ -46,13 +48,13 @@ class _StoredProjection:
         self.layout, self.dialect, self.expert = layout, layout.dialect, expert
         self.fields = layout.projections[None if layout.fused else expert, role]
 
-    def weights(self, parts: list[slice], format: str) -> list[Fp4Tensor]:
+    def weights(self, parts: list[slice], format: str, method: str) -> list[Fp4Tensor]:
         """One matrix for each slice of the rows."""
         entry = self.fields[self.dialect.weight]
         matrix = self._matrix(entry)
         if self.dialect.format is None:
             try:
-                return [quantize(matrix[rows], format) for rows in parts]
+                return [quantize(matrix[rows], format, method=method) for rows in parts]
             except ValueError as error:
                 raise self._error(entry, f"cannot be quantised: {error}") from error
         codes, (scales, global_scale) = matrix.flatten(1), self.scales()
@@ -76,8 +78,7 @@ class _StoredProjection:
             return scales, None
 
         entry = self.fields[self.dialect.global_scale]
-        values = entry.read().float().flatten()
-        value = values[self.expert if len(values) > 1 else 0].clone()
+        value = self._own_number(entry)
         factor = 1 / value if self.dialect.divides else value
         if not value.isfinite():
             raise self._error(entry, f"the global scale is {value.item()}, and scales must be finite")
@@ -86,6 +87,15 @@ class _StoredProjection:
             raise self._error(entry, f"the block scales are not finite once {use} by this scale, {value.item():g}")
         return scales, factor
 
+    def input_scale(self) -> torch.Tensor | None:
+        """As a factor. Weight-only kernels need none, so one that is absent or of no known form is not an error."""
+        entry = self.fields.get(self.dialect.input_scale or "")
+        shapes = [(), (1,), *([(self.layout.experts,)] if self.layout.fused else [])]
+        if self.dialect.format != NVFP4 or entry is None or entry.dtype not in FLOATS or entry.shape not in shapes:
+            return None
+        value = self._own_number(entry)
+        return 1 / value if self.dialect.divides else value
+
     def bias(self) -> torch.Tensor | None:
         if BIAS not in self.fields:
             return None
@@ -93,6 +103,10 @@ class _StoredProjection:
         if not bias.isfinite().all():
             raise self._error(self.fields[BIAS], "holds NaN or inf, and biases must be finite")
         return bias
+
+    def _own_number(self, entry: Entry) -> torch.Tensor:
+        values = entry.read().float().flatten()
+        return values[self.expert if len(values) > 1 else 0].clone()
 
     def _own_part(self, entry: Entry) -> torch.Tensor:
         return entry.read(self.expert if self.layout.fused else None)

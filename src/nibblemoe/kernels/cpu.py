@@ -1,16 +1,16 @@
 """The layer on the CPU, in plain PyTorch: one routed expert at a time is decoded and multiplied in float32."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 
 import torch
 from torch.nn import functional
 
-from nibblemoe.formats import Fp4Tensor
+from nibblemoe.formats import NVFP4, Fp4Tensor, rounding
 from nibblemoe.formats.activation import Activation
 from nibblemoe.formats.spec import MAGNITUDES
-from nibblemoe.kernels.spec import Geometry, LayerSpec, Packed
+from nibblemoe.kernels.spec import Geometry, LayerSpec, LinearSpec, Packed
 
 _TOKENS_AT_ONCE = 4096
 _WEIGHTS_AT_ONCE = 1 << 19  # decoded to 2 MB, which stays in cache
@@ -63,42 +63,90 @@ def run_experts(
     return out
 
 
+def run_linear(layer: LinearSpec, x: torch.Tensor, packed: Packed) -> torch.Tensor:
+    """[T, G, K] to [T, G, N], contiguous."""
+    out = x.new_empty(len(x), layer.groups, layer.rows)
+    with torch.autocast("cpu", enabled=False):
+        for start in range(0, len(x), _TOKENS_AT_ONCE):
+            for group in range(layer.groups):
+                part = slice(start, start + _TOKENS_AT_ONCE), group
+                out[part] = _product(layer.precision, False, layer.geometry, packed, group, x[part].float(), 1)[:, 0]
+    return out
+
+
+def activations(
+    layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed, down: Packed
+) -> torch.Tensor:
+    """For checks: the very values that `run_experts` gives the down product, [T, k, I], before they are rounded."""
+    found = x.new_zeros((ids.numel(), layer.inner), dtype=torch.float32)
+    for start in range(0, len(x), _TOKENS_AT_ONCE):
+        part = slice(start, start + _TOKENS_AT_ONCE)
+        for _, chosen, inner in _up_products(layer, x[part], ids[part], weights[part], up):
+            found[start * ids.shape[1] + chosen] = inner
+    return found.unflatten(0, ids.shape)
+
+
 def _run_tokens(
     layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed, down: Packed
 ) -> torch.Tensor:
+    total = x.new_zeros(x.shape, dtype=torch.float32)
+    for expert, chosen, inner in _up_products(layer, x, ids, weights, up):
+        rows = _product(layer.precision, layer.batch_invariant, layer.down, down, expert, inner, 1)[:, 0]
+        after = 1 if layer.weight_on_input else weights.flatten()[chosen, None].float()
+        total.index_add_(0, chosen // ids.shape[1], rows * after)
+    return total
+
+
+def _up_products(
+    layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed
+) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+    """Each routed expert, its pairs, and their activations."""
     sorted_ids, pairs = ids.flatten().sort(stable=True)
     experts, counts = sorted_ids.unique_consecutive(return_counts=True)
-    weights = weights.flatten().float()
-    total = x.new_zeros(x.shape, dtype=torch.float32)
     for expert, chosen in zip(experts.tolist(), pairs.split(counts.tolist()), strict=True):
         if not 0 <= expert < layer.experts:
             continue
-        tokens, weight = chosen // ids.shape[1], weights[chosen, None]
-        before, after = (weight, 1) if layer.weight_on_input else (1, weight)
-        sums = _product(layer, layer.up, up, expert, x[tokens].float(), before)
+        rows = x[chosen // ids.shape[1]].float()
+        before = weights.flatten()[chosen, None].float() if layer.weight_on_input else 1
+        sums = _product(layer.precision, layer.batch_invariant, layer.up, up, expert, rows, before)
         if layer.batch_invariant:  # a vector loop and its scalar tail round differently
             inner = torch.cat([_activate(row, layer.activation) for row in sums.split(1)])
         else:
             inner = _activate(sums, layer.activation)
-        if layer.precision == "w4a8":
-            inner = inner.bfloat16().float()
-        total.index_add_(0, tokens, _product(layer, layer.down, down, expert, inner, 1)[:, 0] * after)
-    return total
+        yield expert, chosen, inner.bfloat16().float() if layer.precision == "w4a8" else inner
 
 
 def _product(
-    layer: LayerSpec, geometry: Geometry, packed: Packed, expert: int, rows: torch.Tensor, weight: torch.Tensor | int
-) -> torch.Tensor:
+    precision: str, invariant: bool, geometry: Geometry, packed: Packed, expert: int, rows: torch.Tensor,
+    weight: torch.Tensor | int,
+) -> torch.Tensor:  # fmt: skip
     """[pairs, K], times each pair's weight, to [pairs, matrices, N]."""
-    rounds = layer.precision == "w4a8"
-    rows = (_round_rows(rows) if rounds else rows) * weight
+    rows = (_round_rows(rows) if precision == "w4a8" else rows) * weight
+    if precision == "w4a4":
+        assert packed.input_scales is not None
+        rows = _round_to_fp4(rows, geometry, packed.input_scales[expert].max())
     out = rows.new_empty(len(rows), geometry.matrices, geometry.rows)
     for matrix, (stored, factor) in enumerate(zip(packed.weights[expert], packed.factors[expert], strict=True)):
-        decode = (_fp8_decoder if rounds else _exact_decoder)(stored, factor, geometry)
+        decode = (_fp8_decoder if precision == "w4a8" else _exact_decoder)(stored, factor, geometry)
         step = max(1, _WEIGHTS_AT_ONCE // geometry.columns)
         for part, sums in zip(stored.split(step), out[:, matrix].split(step, 1), strict=True):
-            sums.copy_(_multiply(rows, decode(part), layer.batch_invariant))
+            sums.copy_(_multiply(rows, decode(part), invariant))
     return out if packed.bias is None else out.add_(packed.bias[expert])
+
+
+def _round_to_fp4(rows: torch.Tensor, geometry: Geometry, scale: torch.Tensor) -> torch.Tensor:
+    """A scale of 0 gives each row its own. A block that holds NaN or inf becomes NaN."""
+    blocks = rows.unflatten(1, (-1, geometry.format.block))
+    largest = blocks.abs().amax(-1, keepdim=True)
+    if geometry.format == NVFP4:
+        if scale == 0:
+            scale = rounding.one_if_zero(largest.amax(1, keepdim=True) / (rounding.CODE_MAX * rounding.E4M3_MAX))
+        steps = rounding.e4m3_scales(largest, scale).float() * scale
+    else:
+        steps = rounding.e8m0_scales(largest).float()
+    codes = rounding.nearest_codes(blocks / rounding.one_if_zero(steps))
+    values = rows.new_tensor(MAGNITUDES)[codes.int() & 7].copysign_(blocks)
+    return values.mul_(steps.where(largest.isfinite(), torch.nan)).flatten(1)
 
 
 def _decode(stored: torch.Tensor, factors: torch.Tensor, geometry: Geometry) -> torch.Tensor:

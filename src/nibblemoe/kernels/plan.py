@@ -12,6 +12,8 @@ MAX_TOP_K = 16
 OLDEST_ARCH = 80
 OLDEST_FP8_ARCH = 89
 HOPPER = 90
+BLOCK_SCALED_MAJORS = 10, 12  # compute capabilities whose tensor cores multiply FP4
+NATIVE_WIDTHS = 16, 128  # of their tiles of pairs
 
 # These numbers and the tiles below were fitted on an H100. The first four are pairs an expert, on average.
 _NARROW_GEMV_PAIRS = 3  # up to which few experts have more than 8
@@ -90,9 +92,10 @@ FP8_WGMMA = Wgmma(WIDE_WGMMA.widths, 11, fp8=True)
 
 def choose(layer: LayerSpec, tokens: int, top_k: int, arch: int, fp16: bool) -> Plan:
     pairs = tokens * top_k
-    if layer.batch_invariant or pairs > _GEMV_PAIRS * layer.experts:
+    if layer.batch_invariant or pairs > _GEMV_PAIRS * layer.routed_experts:
         return large(layer, tokens, top_k, arch, fp16)
-    repeats = pairs * (pairs - top_k) / (2 * layer.experts)  # pairs that name an earlier pair's expert, on average
+    # Pairs that name an earlier pair's expert, on average, among those that this layer holds.
+    repeats = pairs * (pairs - top_k) * layer.experts / (2 * layer.routed_experts**2)
     if repeats * (layer.up.matrices + 1) * layer.hidden * layer.inner <= _REPEATED_WEIGHTS:
         return direct(layer, tokens, top_k)
     return gemv(layer, tokens, top_k)
@@ -102,7 +105,7 @@ def uses_fp8(layer: LayerSpec, tokens: int, top_k: int) -> bool:
     """On a GPU. With few pairs an expert the weights' bytes set the time, and rounding would only add error."""
     if layer.precision != "w4a8" or layer.wide_up or layer.wide_down:
         return False
-    return layer.batch_invariant or tokens * top_k >= _FP8_PAIRS * layer.experts
+    return layer.batch_invariant or tokens * top_k >= _FP8_PAIRS * layer.routed_experts
 
 
 def large(layer: LayerSpec, tokens: int, top_k: int, arch: int, fp16: bool) -> Wgmma | Mma:
@@ -112,7 +115,7 @@ def large(layer: LayerSpec, tokens: int, top_k: int, arch: int, fp16: bool) -> W
         return Mma(fp8=fp8)
     if fp8:
         return FP8_WGMMA
-    return NARROW_WGMMA if tokens * top_k <= _NARROW_WGMMA_PAIRS * layer.experts else WIDE_WGMMA
+    return NARROW_WGMMA if tokens * top_k <= _NARROW_WGMMA_PAIRS * layer.routed_experts else WIDE_WGMMA
 
 
 def direct(layer: LayerSpec, tokens: int, top_k: int) -> Direct:
@@ -130,8 +133,8 @@ def direct(layer: LayerSpec, tokens: int, top_k: int) -> Direct:
 
 def gemv(layer: LayerSpec, tokens: int, top_k: int) -> Gemv:
     (up_groups, up_steps), (down_groups, down_steps) = _sizes(layer)
-    routed = layer.experts * (1 - max(0, 1 - top_k / layer.experts) ** tokens)  # experts, on average
-    if tokens * top_k > _NARROW_GEMV_PAIRS * layer.experts:
+    routed = layer.experts * (1 - max(0, 1 - top_k / layer.routed_experts) ** tokens)  # experts, on average
+    if tokens * top_k > _NARROW_GEMV_PAIRS * layer.routed_experts:
         up, down = _wide(routed * up_groups, up_steps), _wide(routed * down_groups, down_steps)
     elif routed * up_groups > 6500 and up_steps <= 64:  # two waves or more, of short streams
         up, down = Stream(1, 2, 2), _narrow(down_steps)
@@ -176,7 +179,7 @@ def _power_of_two(most: int) -> int:
 
 def largest_threshold(layer: LayerSpec, top_k: int) -> int:
     """A number of tokens from which on the plan no longer changes."""
-    return max(_FP8_PAIRS, _NARROW_WGMMA_PAIRS) * layer.experts // top_k + 1
+    return max(_FP8_PAIRS, _NARROW_WGMMA_PAIRS) * layer.routed_experts // top_k + 1
 
 
 def tokens_at_once(layer: LayerSpec, top_k: int) -> int:

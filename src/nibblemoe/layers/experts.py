@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from copy import deepcopy
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch.nn import functional
 
 from nibblemoe.formats import Fp4Tensor
 from nibblemoe.formats.activation import Activation
 from nibblemoe.kernels.spec import LayerSpec
-from nibblemoe.layers import stored_form
-from nibblemoe.layers.checks import check_options, check_projections, check_values
+from nibblemoe.layers import native, stored_form
+from nibblemoe.layers.calibration import scale_for
+from nibblemoe.layers.checks import check_options, check_projections, check_values, input_scales
+from nibblemoe.layers.module import PackedModule
 from nibblemoe.layers.store import Projection, WeightStore
 from nibblemoe.ops import experts as ops
+from nibblemoe.reference.experts import Stages
 
-_PICKLE_VERSION = 1
 
-
-class Fp4Experts(nn.Module):
+class Fp4Experts(PackedModule):
     """y[t] = sum over k of weight[t, k] * down_e(act(gate_e x[t]) * up_e x[t]), where e = id[t, k].
 
     The layer lives on the device of its arguments and keeps one packed copy of them. It is for inference only.
@@ -35,10 +35,16 @@ class Fp4Experts(nn.Module):
         limit: Clamps the gate from above and up on both sides. For "swiglu_oai" the default is 7.
         alpha: The slope in the sigmoid of "swiglu_oai", 1.702 by default.
         weight_on_input: The routing weight multiplies an expert's input and not its output, as in Llama-4.
-        precision: "w4a16", or "w4a8", which rounds both operands of large products to FP8.
+        precision: "w4a16"; "w4a8", which rounds both operands of large products to FP8; or "w4a4", which rounds
+            each product's input to the weights' format.
+        gate_input_scale, up_input_scale, down_input_scale: [E] or one number: the global scale of a product's input
+            in NVFP4, for w4a4. Where there is none, each row takes its own.
         batch_invariant: A token's output has the same bits whatever else is in the batch.
-        portable: Use the kernels that serve other GPUs on Hopper too.
+        portable: Use the kernels that serve any GPU on Hopper and Blackwell too.
+        total_experts: How many experts tokens are routed among, if this layer holds only some. It tunes the tiles.
     """
+
+    _spec: LayerSpec
 
     def __init__(
         self,
@@ -56,13 +62,17 @@ class Fp4Experts(nn.Module):
         precision: str = "w4a16",
         batch_invariant: bool = False,
         portable: bool = False,
+        gate_input_scale: torch.Tensor | float | None = None,
+        up_input_scale: torch.Tensor | float | None = None,
+        down_input_scale: torch.Tensor | float | None = None,
+        total_experts: int | None = None,
     ):
         super().__init__()
-        if gate is None and gate_bias is not None:
-            raise ValueError("gate_bias is given, and gate is None")
-        first = {} if gate is None else {"gate": Projection(gate, gate_bias)}
-        first["up"] = Projection(up, up_bias)
-        projections = {**first, "down": Projection(down, down_bias)}
+        if gate is None and (gate_bias is not None or gate_input_scale is not None):
+            raise ValueError(f"gate_{'input_scale' if gate_bias is None else 'bias'} is given, and gate is None")
+        first = {} if gate is None else {"gate": _projection("gate", gate, gate_bias, gate_input_scale)}
+        first["up"] = _projection("up", up, up_bias, up_input_scale)
+        projections = {**first, "down": _projection("down", down, down_bias, down_input_scale)}
         check_projections(projections)
         flags = {"weight_on_input": weight_on_input, "batch_invariant": batch_invariant, "portable": portable}
         check_options(precision, flags)
@@ -72,10 +82,10 @@ class Fp4Experts(nn.Module):
             up.format, experts, hidden, inner, gate is not None, function, weight_on_input, precision,
             batch_invariant, portable,
         )  # fmt: skip
-        ops.check_layer(self._spec, up.device)
+        ops.check_device(precision, up.device)
         self._up = WeightStore(self._spec.up, {name: part.bias is not None for name, part in first.items()}, up.device)
         self._down = WeightStore(self._spec.down, {"down": down_bias is not None}, up.device)
-        self._describe()
+        self.total_experts = total_experts
         if up.device.type != "meta":
             self._fill(projections, up.device)
 
@@ -92,10 +102,6 @@ class Fp4Experts(nn.Module):
         return self._spec.inner
 
     @property
-    def format(self) -> str:
-        return self._spec.format
-
-    @property
     def activation(self) -> str:
         return self._spec.activation.name
 
@@ -108,22 +114,52 @@ class Fp4Experts(nn.Module):
         return self._spec.weight_on_input
 
     @property
-    def precision(self) -> str:
-        return self._spec.precision
-
-    @property
     def batch_invariant(self) -> bool:
         return self._spec.batch_invariant
 
     @property
-    def device(self) -> torch.device:
-        return self._up.weights.device
+    def total_experts(self) -> int | None:
+        return self._spec.total_experts
+
+    @total_experts.setter
+    def total_experts(self, total: int | None) -> None:
+        if total is not None and (not isinstance(total, int) or total < self.num_experts):
+            raise ValueError(f"total_experts must be a whole number of at least {self.num_experts}, got {total!r}")
+        self._spec = replace(self._spec, total_experts=total)
+        self._describe()
+
+    @property
+    def input_scales(self) -> dict[str, torch.Tensor]:
+        """The scales [E] of w4a4's inputs, for "gate", "up" and "down". 0 stands for a dynamic one."""
+        return {
+            name: store.input_scales[:, index].clone()
+            for store in self._stores()
+            for index, name in enumerate(store.biased)
+        }
 
     def forward(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         """[T, H], [T, k] and [T, k] to [T, H] in x's dtype. An id outside [0, E) contributes nothing."""
-        if self._spec_text is None:
-            raise RuntimeError("this layer was built from meta tensors and has no weights yet: call load_state_dict")
-        return ops.fp4_experts(x, topk_ids, topk_weights, self._up.packed, self._down.packed, self._spec_text)
+        return ops.fp4_experts(x, topk_ids, topk_weights, self._up.packed, self._down.packed, self._filled_spec())
+
+    @torch.no_grad()
+    def calibrate(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> None:
+        """Set w4a4's input scales from the largest values that this batch brings to each product. MXFP4 needs none.
+
+        All experts get the same scales, so that one which the batch seldom reaches does not saturate later.
+        """
+        ops.check_call(LayerSpec.from_text(self._filled_spec()), x, topk_ids, topk_weights, self._up.weights)
+        tokens, slots = ((topk_ids >= 0) & (topk_ids < self.num_experts)).nonzero(as_tuple=True)
+        ids, weights = topk_ids[tokens, slots, None], topk_weights[tokens, slots, None].float()
+
+        def activations(expert: int) -> torch.Tensor:
+            own = ids[:, 0] == expert
+            return self._stages(expert, "w4a16").activations(x[tokens[own]], ids[own] - expert, weights[own])
+
+        largest = x.abs().amax(1, keepdim=True)[tokens] * (weights if self.weight_on_input else 1)
+        first = scale_for("the routed part of x", [largest])
+        second = scale_for("the experts' activations", map(activations, ids.unique().tolist()))
+        self._up.set_input_scale(first)
+        self._down.set_input_scale(second)
 
     def warmup(
         self,
@@ -139,9 +175,6 @@ class Fp4Experts(nn.Module):
         sizes = f"{self.format}, experts={self.num_experts}, hidden={self.hidden_size}, inner={self.inner_size}"
         return ", ".join([sizes, *(f"{name}={value!r}" for name, value in self._options().items() if value)])
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.extra_repr()})"
-
     def _options(self) -> dict[str, Any]:
         """The constructor's arguments that are not tensors."""
         spec = self._spec
@@ -153,93 +186,57 @@ class Fp4Experts(nn.Module):
             "precision": spec.precision,
             "batch_invariant": spec.batch_invariant,
             "portable": spec.portable,
+            "total_experts": spec.total_experts,
         }
 
     def _arguments(self) -> dict[str, Any]:
-        """The constructor's arguments that would build this layer again."""
         return _weight_arguments(self._tensors()) | self._options()
 
-    def _fill(self, projections: Mapping[str, Projection], device: torch.device) -> None:
-        check_values(projections)
-        for store in self._up, self._down:
-            if store.weights.device != device:
-                store.allocate(device)
-            store.fill(projections)
-        self._describe()
+    def _current_spec(self) -> LayerSpec:
+        up, down = self._up, self._down
+        return replace(self._spec, wide_up=up.layout.wide, wide_down=down.layout.wide, native=up.native)
 
-    def _describe(self) -> None:
-        """Bring what the op is told up to date with the stores."""
-        self._spec = replace(self._spec, wide_up=self._up.layout.wide, wide_down=self._down.layout.wide)
-        self._spec_text = self._spec.to_text() if self._up.filled and self._down.filled else None
+    def _stages(self, expert: int, precision: str) -> Stages:
+        """The reference of a layer that has only this expert."""
+        one = self._up.read(slice(expert, expert + 1)) | self._down.read(slice(expert, expert + 1))
+        return reference_stages(_weight_arguments(stored_form.to_tensors(one)) | self._options(), precision)
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Fp4Experts:
-        ops.check_layer(self._spec, fn(self._up.weights.new_empty(1)).device)
-        for store in self._up, self._down:
-            store._apply(fn)
-        self._describe()
-        return self
+    def _activations(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """For checks: what a call that rounds its products' inputs holds between them, [T, k, I], before rounding."""
+        return ops.activations(self._spec, x, ids, weights, self._up.packed, self._down.packed)
 
-    def _tensors(self) -> dict[str, torch.Tensor]:
-        return stored_form.export(self._up) | stored_form.export(self._down)
+    def _check_native(self) -> None:
+        def results(x: torch.Tensor) -> native.Results:
+            last = self.num_experts - 1
+            stages, ids = self._stages(last, "w4a4"), x.new_zeros((len(x), 1), dtype=torch.int32)
+            weights = torch.ones_like(ids, dtype=torch.float32)
+            # Pairs that go nowhere, so that the tile is as wide as if every expert had this many.
+            idle = (0, 0, 0, len(x) * min(self._spec.routed_experts - 1, 64))
+            call = functional.pad(x, idle), functional.pad(ids + last, idle, value=-1), functional.pad(weights, idle)
+            inner = self._activations(*call)[: len(x)]
+            yield inner, stages.activations(x, ids, weights)
+            yield self(*call)[: len(x)], stages.outputs(inner, ids, weights)
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + key: tensor for key, tensor in self._tensors().items()})
+        native.check_once(self._spec, self.device, self.hidden_size, results)
 
-    def _load_from_state_dict(
-        self,
-        state_dict: Mapping[str, Any],
-        prefix: str,
-        local_metadata: Mapping[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        """The layer changes only if every given tensor fits."""
-        wanted = stored_form.template(self._up) | stored_form.template(self._down)
-        given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
-        missing_keys += [prefix + key for key in wanted if key not in given]
-        unexpected_keys += [prefix + key for key in given if key not in wanted]
-        given = {key: value for key, value in given.items() if key in wanted}
-        faults = [fault for key in given if (fault := stored_form.mismatch(prefix + key, given[key], wanted[key]))]
-        error_msgs += faults
-        if faults or not given:
-            return
-        adopt = self.device.type == "meta" or local_metadata.get("assign_to_params_buffers", False)
-        device = next(iter(given.values())).device if adopt else self.device
-        if len(given) < len(wanted):
-            given = self._tensors() | given
-        if empty := [prefix + key for key, tensor in given.items() if tensor.is_meta]:
-            if device.type != "meta":
-                error_msgs.append(f"the layer is filled all at once, and there are no values for {', '.join(empty)}")
-            return
-        try:
-            ops.check_layer(self._spec, device)
-            self._fill(stored_form.from_tensors(given), device)
-        except ValueError as error:
-            error_msgs.append(f"{prefix}{error}")
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Fp4Experts:
-        copy = memo[id(self)] = type(self).__new__(type(self))
-        copy.__dict__.update(deepcopy(super().__getstate__(), memo))
-        return copy
+def reference_stages(arguments: Mapping[str, Any], precision: str) -> Stages:
+    """The reference for a layer's arguments, of which some only choose among kernels."""
+    known = {field.name for field in fields(Stages)}
+    return Stages(**{name: value for name, value in arguments.items() if name in known} | {"precision": precision})
 
-    def __getstate__(self) -> dict[str, Any]:
-        ours = "_spec", "_spec_text", "_modules"
-        module = {name: value for name, value in super().__getstate__().items() if name not in ours}
-        return {"version": _PICKLE_VERSION, "arguments": self._arguments(), "module": module}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] > _PICKLE_VERSION:
-            raise ValueError(f"this Fp4Experts was pickled in format {state['version']}: upgrade nibblemoe to open it")
-        Fp4Experts.__init__(self, **state["arguments"])
-        self.__dict__.update(state["module"])
+def _projection(
+    name: str, weight: Fp4Tensor, bias: torch.Tensor | None, input_scale: torch.Tensor | float | None
+) -> Projection:
+    return Projection(weight, bias, input_scales(f"{name}_input_scale", input_scale, weight))
 
 
 def _weight_arguments(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-    projections = stored_form.from_tensors(tensors)
-    weights = {name: projection.weight for name, projection in projections.items()}
-    return {"gate": None} | weights | {f"{name}_bias": projection.bias for name, projection in projections.items()}
+    arguments: dict[str, Any] = {"gate": None}
+    for name, part in stored_form.from_tensors(tensors).items():
+        arguments |= {name: part.weight, f"{name}_bias": part.bias, f"{name}_input_scale": part.input_scale}
+    return arguments
 
 
 def stream_experts(
@@ -248,7 +245,10 @@ def stream_experts(
     """Build a layer from `read(e)`, expert e's matrices, holding only one expert unpacked at a time."""
     layer = None
     for expert in range(count):
-        one = {key: tensor[None] for key, tensor in stored_form.to_tensors(read(expert)).items()}
+        projections = {name: projection.as_stack() for name, projection in read(expert).items()}
+        one = {
+            key: each for key, each in stored_form.to_tensors(projections).items() if not stored_form.is_optional(key)
+        }
         if layer is None:
             like = {key: tensor.to("meta").expand(count, *tensor.shape[1:]) for key, tensor in one.items()}
             layer = Fp4Experts(**_weight_arguments(like), **options)
@@ -257,7 +257,6 @@ def stream_experts(
             key: all_.shape[1:] for key, all_ in like.items()
         }:
             raise ValueError(f"the tensors of expert {expert} differ in names or shapes from those of expert 0")
-        projections = stored_form.from_tensors(one)
         check_values(projections, first_expert=expert)
         for store in layer._up, layer._down:
             store.write(slice(expert, expert + 1), projections)

@@ -8,21 +8,31 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from nibblemoe.formats import Fp4Tensor
+from nibblemoe.formats import NVFP4, Fp4Tensor
+from nibblemoe.formats.input_scale import usable_scales
+from nibblemoe.kernels.blocks import BlockLayout
 from nibblemoe.kernels.cpu import RowLayout
+from nibblemoe.kernels.plan import BLOCK_SCALED_MAJORS
 from nibblemoe.kernels.records import RecordLayout
 from nibblemoe.kernels.spec import Geometry, Packed
 
 
 @dataclass(frozen=True)
 class Projection:
-    """A weight [..., N, K] in canonical form, and its bias [..., N]."""
+    """A weight [..., N, K] in canonical form, its bias [..., N], and the global scale [...] of its input."""
 
     weight: Fp4Tensor
     bias: torch.Tensor | None = None
+    input_scale: torch.Tensor | None = None
 
     def __getitem__(self, experts: int | slice) -> Projection:
-        return Projection(self.weight[experts], None if self.bias is None else self.bias[experts])
+        extras = (None if extra is None else extra[experts] for extra in (self.bias, self.input_scale))
+        return Projection(self.weight[experts], *extras)
+
+    def as_stack(self) -> Projection:
+        """One matrix as a stack of one."""
+        weight = Fp4Tensor(self.weight.codes[None], self.weight.scales[None], self.weight.global_scale[None])
+        return Projection(weight, *(None if extra is None else extra[None] for extra in (self.bias, self.input_scale)))
 
 
 def expert_groups(experts: int) -> Iterator[slice]:
@@ -31,12 +41,20 @@ def expert_groups(experts: int) -> Iterator[slice]:
     return (slice(start, min(start + step, experts)) for start in range(0, experts, step))
 
 
+def layout_for(geometry: Geometry, device: torch.device) -> RowLayout | RecordLayout | BlockLayout:
+    if device.type != "cuda":
+        return RowLayout(geometry, device)
+    native = geometry.block_scaled and torch.cuda.get_device_capability(device)[0] in BLOCK_SCALED_MAJORS
+    return (BlockLayout if native else RecordLayout)(geometry, device)
+
+
 class WeightStore(nn.Module):
     """Its buffers are in a device layout and so stay out of the state dict; `read` gives the canonical form."""
 
     weights: torch.Tensor
     factors: torch.Tensor
     bias: torch.Tensor | None
+    input_scales: torch.Tensor
 
     def __init__(self, geometry: Geometry, biased: Mapping[str, bool], device: torch.device):
         """`biased` names the matrices in order, and says which of them have a bias."""
@@ -47,14 +65,19 @@ class WeightStore(nn.Module):
 
     @property
     def packed(self) -> Packed:
-        return Packed(self.weights, self.factors, self.bias)
+        return Packed(self.weights, self.factors, self.bias, self.input_scales)
+
+    @property
+    def native(self) -> bool:
+        return isinstance(self.layout, BlockLayout)
 
     def allocate(self, device: torch.device) -> None:
         """Replace the weights by unfilled memory on `device`."""
-        self.layout = (RecordLayout if device.type == "cuda" else RowLayout)(self.geometry, device)
+        self.layout = layout_for(self.geometry, device)
         self.filled = False
         with torch.inference_mode(False):  # or a later load_state_dict outside that mode could not write them
             packed = self.layout.allocate(any(self.biased.values()))
+            packed = packed._replace(input_scales=torch.zeros_like(packed.factors))
         for name, tensor in packed._asdict().items():
             self.register_buffer(name, tensor, persistent=False)
 
@@ -72,6 +95,7 @@ class WeightStore(nn.Module):
         for index, name in enumerate(self.biased):
             if bias is not None and (given := projections[name].bias) is not None:
                 bias[:, index] = given
+            self.input_scales[experts, index] = usable_scales(projections[name].input_scale, weight.shape[:1])
         self.layout.write(self.packed, experts, weight, bias)
         self.filled = experts.stop == self.geometry.experts
 
@@ -80,6 +104,11 @@ class WeightStore(nn.Module):
         for experts in expert_groups(self.geometry.experts):
             self.write(experts, {name: projections[name][experts] for name in self.biased})
 
+    def set_input_scale(self, scale: float) -> None:
+        """In place, so that a captured graph follows."""
+        if self.geometry.format == NVFP4:
+            self.input_scales.fill_(scale)
+
     def read(self, experts: slice) -> dict[str, Projection]:
         """These experts in canonical form. The result may share memory with the store."""
         weight, bias = self.layout.read(self.packed, experts)
@@ -87,6 +116,7 @@ class WeightStore(nn.Module):
             name: Projection(
                 Fp4Tensor(weight.codes[:, index], weight.scales[:, index], weight.global_scale[:, index]),
                 bias[:, index] if biased and bias is not None else None,
+                self.input_scales[experts, index] if self.geometry.format == NVFP4 else None,
             )
             for index, (name, biased) in enumerate(self.biased.items())
         }
@@ -101,5 +131,5 @@ class WeightStore(nn.Module):
             for experts in expert_groups(self.geometry.experts):
                 moved.write(experts, self.read(experts))
         self.layout, self.filled = moved.layout, moved.filled
-        self.weights, self.factors, self.bias = moved.packed
+        self.weights, self.factors, self.bias, self.input_scales = moved.packed
         return self

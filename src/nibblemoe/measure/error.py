@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from nibblemoe.kernels.plan import uses_fp8
-from nibblemoe.layers.experts import Fp4Experts
-from nibblemoe.reference.experts import Stages
+from nibblemoe.layers.experts import Fp4Experts, reference_stages
 
 TOLERANCE = 1e-2  # of the worst row, with 16-bit tokens
 _FLOAT32_TOLERANCE = 1e-5
@@ -30,24 +28,17 @@ def layer_error(
 
     The reference takes the `arguments` that the layer was built from, or else those that it unpacks.
 
-    In FP8 on a GPU, each product is compared on the input that it had, and the larger error counts. Hopper's FP8
-    tensor cores keep fewer bits of a sum than float32 does. That moves an activation by 0.1 to 0.3%, enough to round
-    some to the next FP8 value, 6 to 12% away: end to end, a right result would differ as much as a wrong one.
+    In w4a4, and in FP8 on a GPU, each product is compared on the input that it had, and the larger error counts.
+    The last bits of an activation differ from the reference's, and that is enough to round some to the next FP4 or
+    FP8 value, 6% or more away: end to end, a right result would differ as much as a wrong one.
     """
     x, ids, weights = call
-    if arguments is None:
-        arguments = layer._arguments()
-        del arguments["batch_invariant"], arguments["portable"]
-    stages = replace(Stages(**arguments), precision=layer.precision)
-    if x.is_cuda and uses_fp8(layer._spec, *ids.shape):
-        from nibblemoe.kernels.gpu.experts import fp8_activations
-
-        inner = fp8_activations(layer._spec, x, ids, weights, layer._up.packed, layer._down.packed)
-        first = worst_row_error(inner, stages.activations(x, ids, weights))
-        return max(first, worst_row_error(out, stages.outputs(inner, ids, weights)))
-    if x.is_cuda:
-        stages = replace(stages, precision="w4a16")
-    return worst_row_error(out, stages.outputs(stages.activations(x, ids, weights), ids, weights))
+    rounds = layer.precision == "w4a4" or (x.is_cuda and uses_fp8(layer._spec, *ids.shape))
+    precision = layer.precision if rounds or not x.is_cuda else "w4a16"
+    stages = reference_stages(layer._arguments() if arguments is None else arguments, precision)
+    expected = stages.activations(x, ids, weights)
+    inner = layer._activations(x, ids, weights) if rounds else expected
+    return max(worst_row_error(inner, expected), worst_row_error(out, stages.outputs(inner, ids, weights)))
 
 
 def worst_row_error(out: torch.Tensor, expected: torch.Tensor) -> float:

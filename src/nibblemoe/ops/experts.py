@@ -12,19 +12,20 @@ from nibblemoe.ops.library import architecture, define, gpu_kernels
 
 
 def _run(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *stored: Any) -> torch.Tensor:
-    layer, up, down = LayerSpec.from_text(stored[6]), Packed(*stored[:3]), Packed(*stored[3:6])
-    _check_call(layer, x, ids, weights, up.weights)
+    layer, up, down = LayerSpec.from_text(stored[8]), Packed(*stored[:4]), Packed(*stored[4:8])
+    check_call(layer, x, ids, weights, up.weights)
     return (gpu_kernels("experts") if x.is_cuda else cpu).run_experts(layer, x, ids, weights, up, down)
 
 
 def _fake(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *stored: Any) -> torch.Tensor:
-    _check_call(LayerSpec.from_text(stored[6]), x, ids, weights, stored[0])
+    check_call(LayerSpec.from_text(stored[8]), x, ids, weights, stored[0])
     return x.new_empty(x.shape)
 
 
 _op = define(
     "fp4_experts(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor up, Tensor up_factors, Tensor? up_bias, "
-    "Tensor down, Tensor down_factors, Tensor? down_bias, str layer) -> Tensor",
+    "Tensor up_input_scales, Tensor down, Tensor down_factors, Tensor? down_bias, Tensor down_input_scales, "
+    "str layer) -> Tensor",
     _run,
     _fake,
 )
@@ -37,32 +38,45 @@ def fp4_experts(
     return _op(x, ids, weights, *up, *down, layer)
 
 
-def _check_call(
+def check_call(
     layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, stored: torch.Tensor
 ) -> None:
+    check_tensors(x=x, topk_ids=ids, topk_weights=weights)
     if x.ndim != 2 or x.shape[1] != layer.hidden:
         raise ValueError(f"x must be [T, {layer.hidden}], got {tuple(x.shape)}")
     if ids.ndim != 2 or ids.shape[0] != x.shape[0] or not 1 <= ids.shape[1] <= MAX_TOP_K:
         raise ValueError(f"topk_ids must be [{x.shape[0]}, k] with k from 1 to {MAX_TOP_K}, got {tuple(ids.shape)}")
     if weights.shape != ids.shape:
         raise ValueError(f"topk_weights must be {tuple(ids.shape)} like topk_ids, got {tuple(weights.shape)}")
-    device = stored.device
-    for name, value in ("x", x), ("topk_ids", ids), ("topk_weights", weights):
-        if value.device != device:
-            raise ValueError(f"{name} is on {value.device} and the layer's weights are on {device}")
-    if stored.dtype != (torch.int32 if stored.is_cuda else torch.uint8):
-        raise ValueError(f"the layer's buffers were moved to {device} one by one; move the layer with .to()")
+    check_stored(stored, layer.native, x=x, topk_ids=ids, topk_weights=weights)
     check_activations("x", x.dtype, stored.is_cuda)
     check_dtype("topk_ids", ids, INDICES)
     check_dtype("topk_weights", weights, FLOATS)
 
 
-def check_layer(layer: LayerSpec, device: torch.device) -> None:
-    """Refuse a device that cannot run this layer, before anything is moved there."""
+def check_stored(stored: torch.Tensor, native: bool, **arguments: torch.Tensor) -> None:
+    """A layer's weights must be on the device of its arguments, in that device's layout."""
+    device = stored.device
+    for name, value in arguments.items():
+        if value.device != device:
+            raise ValueError(f"{name} is on {value.device} and the layer's weights are on {device}")
+    if (stored.dtype == torch.int32 or native) != stored.is_cuda:
+        raise ValueError(f"the layer's buffers were moved to {device} one by one; move the layer with .to()")
+
+
+def activations(
+    layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed, down: Packed
+) -> torch.Tensor:
+    check_call(layer, x, ids, weights, up.weights)
+    return (gpu_kernels("experts") if x.is_cuda else cpu).activations(layer, x, ids, weights, up, down)
+
+
+def check_device(precision: str, device: torch.device) -> None:
+    """Refuse a device that cannot run a layer of this precision, before anything is moved there."""
     if device.type in ("cpu", "meta"):
         return
     arch, name = architecture(device), torch.cuda.get_device_name(device)
-    if layer.precision == "w4a8" and arch < OLDEST_FP8_ARCH:
+    if precision == "w4a8" and arch < OLDEST_FP8_ARCH:
         raise RuntimeError(f"precision 'w4a8' needs FP8, from sm_{OLDEST_FP8_ARCH} on, and {name} is sm_{arch}")
     gpu_kernels("experts")
 

@@ -11,7 +11,9 @@ from torch.nn import functional
 
 from nibblemoe.formats import Fp4Tensor
 from nibblemoe.formats.activation import Activation
+from nibblemoe.formats.input_scale import usable_scales
 from nibblemoe.reference.fp8 import fp8_rows, fp8_weights
+from nibblemoe.reference.quantize import fp4_rows
 
 
 def fp4_experts(
@@ -30,13 +32,16 @@ def fp4_experts(
     alpha: float | None = None,
     weight_on_input: bool = False,
     precision: str = "w4a16",
+    gate_input_scale: torch.Tensor | float | None = None,
+    up_input_scale: torch.Tensor | float | None = None,
+    down_input_scale: torch.Tensor | float | None = None,
 ) -> torch.Tensor:
     """What `Fp4Experts(gate, up, down, ...)(x, topk_ids, topk_weights)` computes, as float32 [T, H].
 
-    With precision "w4a8", both operands of every product are rounded to FP8.
+    With precision "w4a8", both operands of every product are rounded to FP8. With "w4a4", its input is rounded to FP4.
     """
-    biases = gate_bias, up_bias, down_bias
-    stages = Stages(gate, up, down, activation, *biases, limit, alpha, weight_on_input, precision)
+    biases, scales = (gate_bias, up_bias, down_bias), (gate_input_scale, up_input_scale, down_input_scale)
+    stages = Stages(gate, up, down, activation, *biases, limit, alpha, weight_on_input, precision, *scales)
     return stages.outputs(stages.activations(x, topk_ids, topk_weights), topk_ids, topk_weights)
 
 
@@ -55,10 +60,13 @@ class Stages:
     alpha: float | None = None
     weight_on_input: bool = False
     precision: str = "w4a16"
+    gate_input_scale: torch.Tensor | float | None = None
+    up_input_scale: torch.Tensor | float | None = None
+    down_input_scale: torch.Tensor | float | None = None
 
     def __post_init__(self) -> None:
-        if self.precision not in ("w4a16", "w4a8"):
-            raise ValueError(f"precision must be one of w4a16, w4a8, got {self.precision!r}")
+        if self.precision not in ("w4a16", "w4a8", "w4a4"):
+            raise ValueError(f"precision must be one of w4a16, w4a8, w4a4, got {self.precision!r}")
 
     def activations(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """The input of the down product, [T, k, I]. It is zero for an id outside [0, E)."""
@@ -66,6 +74,8 @@ class Stages:
         inner = x.new_zeros((*ids.shape, self.up.shape[1]), dtype=torch.float32)
         for expert, token, slot in self._pairs(ids):
             rows, factor = x[token].float(), weights[token, slot, None].float() if self.weight_on_input else 1
+            if self.precision == "w4a4":
+                rows, factor = self._to_fp4(rows * factor, expert, self.gate_input_scale, self.up_input_scale), 1
             up = self._project(rows, factor, self.up, self.up_bias, expert)
             if self.gate is None:
                 inner[token, slot] = _act(up, function)
@@ -77,7 +87,10 @@ class Stages:
     def outputs(self, inner: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         out = inner.new_zeros((len(inner), self.down.shape[1]), dtype=torch.float32)
         for expert, token, slot in self._pairs(ids):
-            rows = self._project(inner[token, slot].float(), 1, self.down, self.down_bias, expert)
+            rows = inner[token, slot].float()
+            if self.precision == "w4a4":
+                rows = self._to_fp4(rows, expert, self.down_input_scale)
+            rows = self._project(rows, 1, self.down, self.down_bias, expert)
             out.index_add_(0, token, rows if self.weight_on_input else rows * weights[token, slot, None].float())
         return out
 
@@ -86,6 +99,11 @@ class Stages:
             if 0 <= expert < self.up.shape[0]:
                 token, slot = (ids == expert).nonzero(as_tuple=True)
                 yield expert, token, slot
+
+    def _to_fp4(self, rows: torch.Tensor, expert: int, *scales: torch.Tensor | float | None) -> torch.Tensor:
+        """Gate and up have one input, which takes the larger of their scales."""
+        scale = max(usable_scales(each, self.up.shape[:1])[expert].item() for each in scales)
+        return fp4_rows(rows, self.up.format, rows.new_tensor(scale) if scale else None)
 
     def _project(
         self, rows: torch.Tensor, factor: torch.Tensor | int, stack: Fp4Tensor, bias: torch.Tensor | None, expert: int

@@ -26,7 +26,7 @@ def run_experts(
     return out
 
 
-def fp8_activations(
+def activations(
     layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed, down: Packed
 ) -> torch.Tensor:
     """For checks: what a call that runs in FP8 leaves between its products, [T, k, I], before that is rounded."""

@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 
 from nibblemoe.formats.activation import Activation
 from nibblemoe.kernels import records
+from nibblemoe.kernels.gpu.activation import activate, gated
 
 CODE_WORDS = gl.constexpr(records.CODE_WORDS)
 
@@ -141,39 +142,8 @@ def finish(
         sums += gl.load(bias + first_row + row)[:, None]
     if P.gated:
         gate, up = gl.split(sums.reshape(R // 16, 2, 8, PAIRS).permute(0, 2, 3, 1))
-        return _gated(gate, up, gl.constexpr(P.activation)).reshape(R // 2, PAIRS)
+        return gated(gate, up, gl.constexpr(P.activation)).reshape(R // 2, PAIRS)
     elif P.activation is not None:
-        return _activate(sums, gl.constexpr(P.activation))
+        return activate(sums, gl.constexpr(P.activation))
     else:
         return sums
-
-
-@gluon.jit
-def _gated(gate: gl.tensor, up: gl.tensor, A: gl.constexpr) -> gl.tensor:
-    if A.limit is not None:  # written so that NaN passes through
-        gate = gl.where(gate > A.limit, A.limit, gate)
-        up = gl.where(up > A.limit, A.limit, gl.where(up < -A.limit, -A.limit, up))
-    if A.name == "swiglu_oai":
-        return gate * _sigmoid(gate, A.alpha) * (up + 1.0)
-    else:
-        return _activate(gate, A) * up
-
-
-@gluon.jit
-def _activate(x: gl.tensor, A: gl.constexpr) -> gl.tensor:
-    if A.name == "silu":
-        return x * _sigmoid(x, 1.0)
-    elif A.name == "gelu_tanh":
-        return x * _sigmoid(x + 0.044715 * x * x * x, 1.5957691216057308)  # (1 + tanh z) / 2 is sigmoid(2 z)
-    elif A.name == "gelu":
-        return 0.5 * x * (1.0 + gl.erf(x * 0.7071067811865476))
-    else:
-        gl.static_assert(A.name == "relu2")
-        return gl.where(x < 0, 0.0, x * x)
-
-
-@gluon.jit
-def _sigmoid(x: gl.tensor, SLOPE: gl.constexpr) -> gl.tensor:
-    """sigmoid(SLOPE x), to a few units in float32's last place."""
-    asm: gl.constexpr = "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;"
-    return gl.inline_asm_elementwise(asm, "=f,f", [x * (-1.4426950408889634 * SLOPE)], gl.float32, True, 1)

@@ -84,14 +84,14 @@ def _direct(call: Call, plan: Direct, chained: bool) -> list[Launch]:
             gemv.direct_up,
             (first.rows // (16 * plan.up.tiles), tokens * top_k, 1),
             plan.up.split,
-            (x, *up, ids, before, inner, layer.experts, top_k, x.stride(0) // 8),
+            (x, *up[:3], ids, before, inner, layer.experts, top_k, x.stride(0) // 8),
             (first.rows, layer.hidden, first.product, plan.up, chained),
         ),
         Launch(
             gemv.direct_down,
             (second.rows // (16 * plan.down.tiles), tokens, 1),
             plan.down.split << (top_k - 1).bit_length(),
-            (inner, *down, ids, after, out, layer.experts, top_k, layer.hidden),
+            (inner, *down[:3], ids, after, out, layer.experts, top_k, layer.hidden),
             (second.rows, second.columns, second.product, plan.down, chained),
         ),
     ]
@@ -146,7 +146,7 @@ def _product(
     side: _Side, packed: Packed, given: _Input, tiles: torch.Tensor, out: torch.Tensor,
     plan: Gemv | Wgmma | Mma, chained: bool, processors: int,
 ) -> Launch:  # fmt: skip
-    tensors = given.rows, *packed, given.sources, given.weights, tiles, out
+    tensors = given.rows, *packed[:3], given.sources, given.weights, tiles, out
     groups, steps, capacity = side.rows // GROUP_ROWS, side.columns // STEP_COLUMNS, tiles.shape[0]
     if isinstance(plan, Gemv):
         stream = plan.down if given.sources is None else plan.up
