@@ -1,0 +1,62 @@
+"""Paged attention on a GPU: from a call to its launches."""
+
+import math
+
+import torch
+
+from nibblemoe.kernels.attention import plan as plans
+from nibblemoe.kernels.attention.spec import Paged
+from nibblemoe.kernels.gpu.attention import split, wgmma
+from nibblemoe.kernels.gpu.attention.tiles import Layout
+from nibblemoe.kernels.gpu.launch import Gpu, Launch, run
+
+_INDICES = ("tables", "lengths", "offsets")  # may be slices of larger tensors
+
+
+def attend(query: torch.Tensor, paged: Paged, out: torch.Tensor) -> None:
+    size = query.shape[2]
+    if query.stride()[1:] != (size, 1) or query.stride(0) % size or query.data_ptr() % 16:
+        query = query.clone(memory_format=torch.contiguous_format)
+    paged = paged._replace(
+        tables=paged.tables if paged.tables.stride(1) == 1 else paged.tables.contiguous(),
+        lengths=paged.lengths.contiguous(),
+        offsets=None if paged.offsets is None else paged.offsets.contiguous(),
+    )
+    target = out if out.is_contiguous() and out.data_ptr() % 16 == 0 else out.new_empty(out.shape)
+    run(schedule, query, paged, target)
+    if target is not out:
+        out.copy_(target)
+
+
+def schedule(gpu: Gpu, query: torch.Tensor, paged: Paged, out: torch.Tensor) -> list[Launch]:
+    tokens, heads, size = query.shape
+    blocks, kv_heads, block_size, _ = paged.keys.shape
+    sequences, group, capacity = paged.tables.shape[0], heads // kv_heads, paged.capacity
+    reach = min(capacity, paged.left + paged.right + 1)
+    problem = plans.Problem(tokens, sequences, paged.offsets is not None, kv_heads, group, size, reach)
+    plan = plans.choose(problem, gpu.arch, gpu.processors)
+    layout = Layout(kv_heads, group, size, block_size, *paged.keys.stride()[:3], plan.rows, plan.keys)
+    grid = problem.programs(plan.rows), plan.splits, 1
+    tensors = query, *paged[:5]
+    sizes = tokens, sequences, blocks, query.stride(0) // size, paged.tables.stride(0), capacity
+    numbers = *sizes, paged.left, paged.right, paged.scale * math.log2(math.e)
+    if plan.wgmma:
+        arguments = *tensors, out, *numbers
+        return [Launch(wgmma.wgmma_attend, grid, plan.warps, arguments, (layout, plan.stages), _INDICES)]
+
+    parts, logs, merging = out, None, []
+    if plan.splits > 1:
+        parts = out.new_empty((tokens, heads, plan.splits, size), dtype=torch.float32)
+        logs = parts.new_empty(parts.shape[:3])
+        merging = [_merge(gpu, parts, logs, out)]
+    arguments = *tensors, parts, *numbers, logs, plan.least_steps
+    return [Launch(split.attend, grid, plan.warps, arguments, (layout, gpu.chained), _INDICES, plan.stages), *merging]
+
+
+def _merge(gpu: Gpu, parts: torch.Tensor, logs: torch.Tensor, out: torch.Tensor) -> Launch:
+    """One warp takes every split of a few columns."""
+    tokens, heads, splits, size = parts.shape
+    most = next(most for most in (8, 32, plans.MOST_SPLITS) if splits <= most)
+    columns = min(size, 1024 // most)
+    constants = size, most, columns, gpu.chained
+    return Launch(split.merge, (tokens * heads, size // columns, 1), 1, (parts, logs, out, splits), constants)

@@ -1,0 +1,129 @@
+"""What both attention kernels do with a tile of rows: find it, find its keys, and keep a running softmax.
+
+Nothing here trusts an offset, a length or a block id. Scores are in units of log 2.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+LOWEST = tl.constexpr(-1e30)  # the maximum before any key: finite, so that a row that sees nothing makes no NaN
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The compile-time description of a layer's heads and cache, and of a tile."""
+
+    kv_heads: int
+    group: int
+    size: int  # of a head
+    block_size: int
+    block_stride: int
+    head_stride: int
+    slot_stride: int
+    rows: int
+    keys: int
+
+
+@triton.jit
+def _find_sequence(
+    offsets: tl.tensor, tile: tl.tensor, tokens: tl.tensor, sequences: tl.tensor, L: tl.constexpr
+) -> tl.tuple:
+    """A binary search for the sequence, its tokens, and the tile's first row among its rows.
+
+    Sequence s starts at tile `first * group // rows + s + 1`, which leaves it enough tiles without a running sum.
+    Sequences -1 and B hold the tokens outside the offsets. Each offset is clamped between those met before it, so
+    that every token belongs to one sequence whatever the offsets are.
+    """
+    low, high = tile * 0 - 1, sequences + 1
+    first, last = tile * 0, tokens
+    while high - low > 1:
+        middle = (low + high) >> 1
+        start = tl.minimum(tl.maximum(tl.load(offsets + middle), first), last).to(tl.int32)
+        if start * L.group // L.rows + middle + 1 <= tile:
+            low, first = middle, start
+        else:
+            high, last = middle, start
+    return low, first, last - first, (tile - (first * L.group // L.rows + low + 1)) * L.rows
+
+
+@triton.jit
+def find(
+    tables: tl.tensor, lengths: tl.tensor, offsets: tl.tensor, tokens: tl.tensor, sequences: tl.tensor,
+    table_stride: tl.tensor, capacity: tl.tensor, left: tl.tensor, right: tl.tensor, L: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """This program's work, as three tuples. Later tiles come first, since under a causal mask they take longest.
+
+    tile    its key head, its sequence's first token, its first row, and how many rows are left from there
+    span    its block table, and the range of keys that some row sees
+    window  the position of its sequence's first token, the two sides, and the range of keys that every row sees
+    """
+    index = (tl.num_programs(0) - 1 - tl.program_id(0)) // L.kv_heads
+    if offsets is None:
+        TILES: tl.constexpr = (L.group + L.rows - 1) // L.rows
+        sequence, first, count, row = index // TILES, index // TILES, 1, index % TILES * L.rows
+    else:
+        sequence, first, count, row = _find_sequence(offsets, index, tokens, sequences, L)
+    length = tl.load(lengths + sequence, (sequence >= 0) & (sequence < sequences), 0)
+    length = tl.minimum(tl.maximum(length, 0), capacity).to(tl.int32)
+    position = length - count
+    earliest = position + row // L.group
+    latest = position + tl.minimum((row + L.rows - 1) // L.group, count - 1)
+    tile = tl.program_id(0) % L.kv_heads, first, row, count * L.group - row
+    table = tables + sequence.to(tl.int64) * table_stride
+    span = table, tl.maximum(earliest - left, 0), tl.minimum(latest + right + 1, length)
+    return tile, span, (position, left, right, latest - left, tl.minimum(earliest + right + 1, length))
+
+
+@triton.jit
+def row_offsets(tile: tl.tuple, row: tl.tensor, token_stride: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    """Where rows of the tile start in a tensor [T, heads, ...], given the stride of a token in units of a head's."""
+    head, first, first_row, _ = tile
+    row += first_row
+    return (first + row // L.group).to(tl.int64) * token_stride + (head * L.group + row % L.group)
+
+
+@triton.jit
+def block_ids(span: tl.tuple, key: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    """The block that holds each key, or -1 outside the span."""
+    table, begin, end = span
+    return tl.load(table + key.to(tl.uint32) // L.block_size, (key >= begin) & (key < end), -1)
+
+
+@triton.jit
+def exists(block: tl.tensor, blocks: tl.tensor) -> tl.tensor:
+    return (block >= 0) & (block < blocks)
+
+
+@triton.jit
+def slot_offsets(block: tl.tensor, key: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    """Where each key starts in one head of a cache."""
+    slot = key.to(tl.uint32) % L.block_size
+    return block.to(tl.uint32).to(tl.int64) * L.block_stride + slot.to(tl.int64) * L.slot_stride
+
+
+@triton.jit
+def hide(
+    scores: tl.tensor, tile: tl.tuple, span: tl.tuple, window: tl.tuple, row: tl.tensor, key: tl.tensor,
+    start: tl.tensor, L: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Minus infinity where a row does not see key `start + key`."""
+    position = window[0] + (tile[2] + row) // L.group
+    low, high = position - window[1] - start, tl.minimum(position + window[2] + 1, span[2]) - start
+    return tl.where((key[None, :] >= low[:, None]) & (key[None, :] < high[:, None]), scores, float("-inf"))
+
+
+@triton.jit
+def soften(scores: tl.tensor, scale: tl.tensor, top: tl.tensor, total: tl.tensor) -> tl.tuple:
+    """One step of the running softmax: its weights, the factor for earlier sums, and the new maximum and total."""
+    higher = tl.maximum(top, tl.max(scores, 1) * scale)
+    weights = tl.exp2(scores * scale - higher[:, None])
+    fade = tl.exp2(top - higher)
+    return weights, fade, higher, total * fade + tl.sum(weights, 1)
+
+
+@triton.jit
+def normalise(sums: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Zeros for a row that saw no key."""
+    return sums * (1 / tl.where(total == 0, 1.0, total))[:, None]
