@@ -6,6 +6,7 @@ The quantisation settings are read only to refuse those under which the same ten
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from nibblemoe.formats.activation import Activation
 
 QUANT_CONFIG = "hf_quant_config.json"
 _COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+_BLOCK_KEYS = ("weight_block_size", "block_structure")
 _METHODS = ("modelopt", "compressed-tensors", "mxfp4", "fp8")
 
 
@@ -42,11 +44,15 @@ class ModelConfig:
     refusal: str | None  # why its quantised tensors cannot be taken at face value
 
 
+@dataclass(frozen=True)
+class Quantization:
+    method: str | None  # as declared
+    refusal: str | None  # why its tensors cannot be taken at face value
+    blocks: tuple[tuple[int, int], ...] = ()  # the rows and columns declared to share one FP8 scale
+
+
 def read_config(source: Folder) -> ModelConfig:
-    where, top = source.where(CONFIG), source.read_json(CONFIG)
-    if top is None:
-        raise CheckpointError(f"{where}: is missing; it says which function the experts compute")
-    text = _section(_section(top, "thinker_config", where) or top, "text_config", where) or top
+    where, (top, text) = source.where(CONFIG), _read_sections(source)
     model_type = _word(text.get("model_type") or top.get("model_type"))
     family = FAMILIES.get(model_type.removesuffix("_text"))
     if not model_type:
@@ -56,7 +62,7 @@ def read_config(source: Folder) -> ModelConfig:
             f"{where}: model_type {model_type!r} is not a known mixture-of-experts family, so its activation cannot "
             "be identified; build an Fp4Experts from its tensors instead"
         )
-    method, refusal = _quantization(source, top, text)
+    quantization = read_quantization(source)
     return ModelConfig(
         model_type=model_type,
         family=family,
@@ -64,9 +70,26 @@ def read_config(source: Folder) -> ModelConfig:
         experts=_expert_count(text, where),
         hidden=_size(text, family.latent_key, where) or _size(text, "hidden_size", where),
         inner=_size(text, family.inner_key, where),
-        method=method,
-        refusal=refusal,
+        method=quantization.method,
+        refusal=quantization.refusal,
     )
+
+
+def read_quantization(source: Folder) -> Quantization:
+    where, (top, text) = source.where(CONFIG), _read_sections(source)
+    settings = _section(top, "quantization_config", where) or _section(text, "quantization_config", where)
+    method = _word(settings.get("quant_method")).replace("_", "-")
+    if not method:
+        return Quantization(None if source.read_json(QUANT_CONFIG) is None else "modelopt", None)
+    return Quantization(method, _refusal(method, settings, where), tuple(dict.fromkeys(_fp8_blocks(settings))))
+
+
+def _read_sections(source: Folder) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The whole config, and that of its language model."""
+    where, top = source.where(CONFIG), source.read_json(CONFIG)
+    if top is None:
+        raise CheckpointError(f"{where}: is missing; it says which function the experts compute")
+    return top, _section(_section(top, "thinker_config", where) or top, "text_config", where) or top
 
 
 def _word(value: object) -> str:
@@ -117,20 +140,23 @@ def _activation(config: dict[str, Any], family: Family, where: str) -> Activatio
         raise CheckpointError(f"{where}: swiglu_limit or swiglu_alpha is unusable: {error}") from error
 
 
-def _quantization(source: Folder, top: dict[str, Any], text: dict[str, Any]) -> tuple[str | None, str | None]:
-    """The declared method, and the reason to refuse tensors quantised under it."""
-    where = source.where(CONFIG)
-    settings = _section(top, "quantization_config", where) or _section(text, "quantization_config", where)
-    method = _word(settings.get("quant_method")).replace("_", "-")
-    if not method:
-        return (None if source.read_json(QUANT_CONFIG) is None else "modelopt"), None
+def _refusal(method: str, settings: dict[str, Any], where: str) -> str | None:
     if method not in _METHODS and not method.startswith("modelopt"):
-        return method, f"{CONFIG} has quant_method {method!r}, whose layout is not one of {', '.join(_METHODS)}"
+        return f"{CONFIG} has quant_method {method!r}, whose layout is not one of {', '.join(_METHODS)}"
     groups = _section(_section(settings, "transform_config", where), "config_groups", where)
     for name in groups:
         steps = _section(groups, name, where).get("apply")
         for step in steps if isinstance(steps, list) else ():
             # Transforms at other locations are already folded into the weights.
             if isinstance(step, dict) and _word(step.get("location")) in ("input", "output"):
-                return method, f"{CONFIG} has a transform_config whose group {name!r} rotates activations at run time"
-    return method, None
+                return f"{CONFIG} has a transform_config whose group {name!r} rotates activations at run time"
+    return None
+
+
+def _fp8_blocks(settings: object) -> Iterator[tuple[int, int]]:
+    """At any depth. Anything but two positive sizes is passed over, so only a layer that needs it is refused."""
+    for key, value in settings.items() if isinstance(settings, dict) else ():
+        match value:
+            case [int(rows), int(columns)] if key in _BLOCK_KEYS and rows > 0 and columns > 0:
+                yield rows, columns
+        yield from _fp8_blocks(value)

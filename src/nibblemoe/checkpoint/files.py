@@ -31,6 +31,11 @@ _DTYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
     "F32": torch.float32,
+    "F64": torch.float64,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "BOOL": torch.bool,
 }
 
 
@@ -45,6 +50,11 @@ class Entry:
     path: Path | None  # None when only the header was fetched
     offset: int
     nbytes: int
+
+    @property
+    def torch_dtype(self) -> torch.dtype | None:
+        """None for a dtype that is not read."""
+        return _DTYPES.get(self.dtype)
 
     def error(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.file}: {self.name}: {cause}")

@@ -81,7 +81,7 @@ class Hub(Folder):
             config = hf_hub_download(repo, CONFIG, revision=revision)
         except Exception as error:
             raise CheckpointError(
-                f"{repo}: there is no such folder, and the hub gave no {CONFIG} for it: {_one_line(error)}"
+                f"{repo}: there is no such folder, and the hub gave no {CONFIG} for it: {one_line(error)}"
             ) from error
         super().__init__(Path(config).parent)
         self.name, self.commit = repo, self.root.name
@@ -95,7 +95,7 @@ class Hub(Folder):
             cached = super().files()
             if any(file.endswith(".safetensors") for file in cached):
                 return cached
-            raise CheckpointError(f"{self.name}: cannot list its files: {_one_line(error)}") from error
+            raise CheckpointError(f"{self.name}: cannot list its files: {one_line(error)}") from error
 
     def fetch(self, file: str) -> Path | None:
         from huggingface_hub import hf_hub_download
@@ -108,7 +108,7 @@ class Hub(Folder):
             offline = isinstance(error, LocalEntryNotFoundError)
             if isinstance(error, EntryNotFoundError) and (not offline or file.endswith(".json")):
                 return None
-            raise CheckpointError(f"{self.where(file)}: cannot be downloaded: {_one_line(error)}") from error
+            raise CheckpointError(f"{self.where(file)}: cannot be downloaded: {one_line(error)}") from error
 
     def remote_header(self, file: str) -> dict[str, Any] | None:
         from huggingface_hub import parse_safetensors_file_metadata
@@ -118,9 +118,9 @@ class Hub(Folder):
         try:
             header = parse_safetensors_file_metadata(self.name, file, revision=self.commit)
         except Exception as error:
-            raise CheckpointError(f"{self.where(file)}: cannot fetch its header: {_one_line(error)}") from error
+            raise CheckpointError(f"{self.where(file)}: cannot fetch its header: {one_line(error)}") from error
         return {name: asdict(tensor) for name, tensor in header.tensors.items()}
 
 
-def _one_line(error: Exception) -> str:
+def one_line(error: Exception) -> str:
     return " ".join(str(error).split()) or type(error).__name__

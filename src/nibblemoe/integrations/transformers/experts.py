@@ -1,0 +1,142 @@
+"""What a transformers experts module computes, and the module that computes it from packed weights instead."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from numbers import Real
+
+import torch
+from torch import nn
+
+from nibblemoe.checkpoint.config import Claim, ModelConfig, Quantization
+from nibblemoe.checkpoint.errors import CheckpointError
+from nibblemoe.checkpoint.families import Family
+from nibblemoe.formats.activation import ACTIVATIONS, Activation
+from nibblemoe.layers.shard import refuse_partial
+from nibblemoe.reference.experts import _act, _gated
+
+_LLAMA4 = "Llama4TextExperts"  # takes E weighted copies of the tokens, and so is not on the experts interface
+
+
+class RoutedExperts(nn.Module):
+    """Holds one layer's `Fp4Experts` as `packed`. Offloaded experts stay where they are when the model is moved."""
+
+    packed: nn.Module
+
+    def __init__(self, original: nn.Module):
+        super().__init__()
+        self.offloaded = False
+        self.num_experts = len(original.get_parameter("down_proj"))
+        self._normalize = None
+        if getattr(original, "has_post_expert_norm", False):
+            self.post_expert_norm = original.post_expert_norm
+            self._normalize = type(original)._apply_post_expert_norm
+
+    def forward(self, x: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> torch.Tensor:
+        if self._normalize is None:
+            return self._run(x, top_k_index, top_k_weights)
+        # The norm comes before the weighted sum, so each of a token's slots runs as a token of its own.
+        ids, weights = top_k_index.reshape(-1, 1), top_k_weights.reshape(-1, 1)
+        slots = self._run(x.repeat_interleave(top_k_index.shape[1], 0), ids, torch.ones_like(weights))
+        return (self._normalize(self, slots, ids[:, 0]) * weights).unflatten(0, top_k_index.shape).sum(1).to(x.dtype)
+
+    def _run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        refuse_partial(self.packed)
+        if not self.offloaded:
+            return self.packed(x, ids, weights)
+        device = self.packed.device
+        return self.packed(x.to(device), ids.to(device), weights.to(device)).to(x.device)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> RoutedExperts:
+        for name, child in self.named_children():
+            if not (self.offloaded and name == "packed"):
+                child._apply(fn)
+        return self
+
+
+class Llama4Moe(nn.Module):
+    """Llama-4's block, with each token sent to its own experts only."""
+
+    def __init__(self, original: nn.Module):
+        super().__init__()
+        self.top_k, self.num_experts = original.top_k, original.num_experts
+        self.experts, self.router, self.shared_expert = original.experts, original.router, original.shared_expert
+
+    def forward(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        x = hidden_states.flatten(0, -2)
+        scores, logits = self.router(x)
+        ids = logits.topk(self.top_k).indices
+        return self.shared_expert(x) + self.experts(x, ids, scores.gather(1, ids)), logits
+
+
+def find_experts(model: nn.Module) -> dict[str, nn.Module]:
+    return {
+        path: module
+        for path, module in model.named_modules()
+        if (hasattr(module, "has_gate") and hasattr(module, "is_transposed")) or type(module).__name__ == _LLAMA4
+    }
+
+
+def layer_index(name: str) -> int | None:
+    match = re.search(r"(?:^|\.)layers\.(\d{1,9})\.", name)
+    return int(match[1]) if match else None
+
+
+def replace_experts(model: nn.Module, path: str) -> None:
+    """Put a `RoutedExperts`, as yet without weights, at `path`."""
+    original, parent = model.get_submodule(path), path.rpartition(".")[0]
+    model.set_submodule(path, RoutedExperts(original))
+    if type(original).__name__ == _LLAMA4:
+        model.set_submodule(parent, Llama4Moe(model.get_submodule(parent)))
+
+
+def describe(module: nn.Module, model_type: str, settings: Quantization, where: str) -> ModelConfig:
+    """The module's own account of its experts, which the tensors are then checked against."""
+    llama4 = type(module).__name__ == _LLAMA4
+    family = Family(
+        gated=getattr(module, "has_gate", True),
+        biased=getattr(module, "has_bias", False),
+        weight_on_input=llama4,
+        transposed=getattr(module, "is_transposed", llama4),
+        interleaved=not getattr(module, "is_concatenated", True),
+    )
+    down = module.get_parameter("down_proj")
+    experts, hidden, inner = (down.mT if family.transposed else down).shape
+    activation = _identify_activation(module, family)
+    if activation is None:
+        raise CheckpointError(
+            f"{where}: the activation of {type(module).__name__} is none of those that the experts can compute "
+            f"({', '.join(ACTIVATIONS)}, each with or without a clamp)"
+        )
+    sizes = Claim("experts", experts), Claim("hidden size", hidden), Claim("expert width", inner)
+    return ModelConfig(model_type, family, activation, *sizes, settings.method, settings.refusal)
+
+
+def _identify_activation(module: nn.Module, family: Family) -> Activation | None:
+    """By its values, since families name the same function and its clamp in many ways."""
+    sizes = torch.logspace(-2, 4, 49, device="cpu")
+    gate, up = torch.cartesian_prod(*[torch.cat([-sizes, sizes])] * 2).unbind(1)
+    if not family.gated:
+        theirs = module.act_fn(up)
+    elif hasattr(module, "_apply_gate"):
+        theirs = module._apply_gate(torch.stack([gate, up], int(family.interleaved)).reshape(1, -1))[0]
+    else:
+        theirs = module.act_fn(gate) * up
+    slack = 1e-6 * (1 + up.abs())  # float32's error in an activation near 0, once multiplied by `up`
+    for function in _candidates(module, family.gated):
+        ours = _gated(gate, up, function) if family.gated else _act(up, function)
+        if ((theirs - ours).abs() <= 1e-5 * ours.abs() + slack).all():
+            return function
+    return None
+
+
+def _candidates(module: nn.Module, gated: bool) -> Iterator[Activation]:
+    def numbers(word: str) -> list[float]:
+        values = (value for name, value in vars(module).items() if word in name and isinstance(value, Real))
+        return [float(value) for value in values if not isinstance(value, bool) and 0 < float(value) < torch.inf]
+
+    for limit in [None, *(numbers("limit") if gated else ())]:
+        yield from (Activation(name, limit, None) for name in ACTIVATIONS if name != "swiglu_oai")
+        if limit is not None:
+            yield from (Activation("swiglu_oai", limit, alpha) for alpha in numbers("alpha"))

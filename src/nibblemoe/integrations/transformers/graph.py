@@ -1,0 +1,166 @@
+"""A decoding step as one CUDA graph.
+
+A graph replays kernels and no Python. So the step must never wait for the GPU, and all that changes from one token
+to the next must lie in tensors that stay where they are. Both are checked before the capture.
+"""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.cache_utils import Cache, StaticCache, StaticLayer, StaticSlidingWindowLayer
+
+
+class NotCapturable(Exception):
+    """Says why a model's step cannot be a graph."""
+
+
+class GraphDecoder:
+    """Decodes one sequence at a time, of up to `length` tokens. A step overwrites the logits of the one before."""
+
+    @torch.no_grad()
+    def __init__(self, model: PreTrainedModel, length: int, *, compile: bool = False):
+        self._model, device = model, _one_gpu(model)
+        self._cache = _static_cache(model, max(length, 8))  # with room for the steps below
+        self._token = torch.zeros((1, 1), dtype=torch.int64, device=device)
+        self._position = torch.zeros_like(self._token)
+        self._step()  # allocates the cache and compiles our kernels
+        self._step()
+        before = _host_state(self._cache)
+        with _refusing_to_wait():
+            self._step()
+        if _host_state(self._cache) != before:
+            raise NotCapturable("its cache keeps part of its state outside fixed tensors")
+        with _compiled_layers(model, self._cache) if compile else nullcontext():
+            self._replay = _capture(self._step, device)
+
+    @torch.no_grad()
+    def prefill(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Start a sequence with `tokens` [1, T], and return the logits [1, V] of the next."""
+        self._cache.reset()
+        self._position.fill_(tokens.shape[1])
+        return self._run(tokens, torch.arange(tokens.shape[1], device=tokens.device)[None])
+
+    def step(self, token: torch.Tensor) -> torch.Tensor:
+        self._token.copy_(token)
+        return self._replay()
+
+    def _step(self) -> torch.Tensor:
+        logits = self._run(self._token, self._position)
+        self._position += 1
+        return logits
+
+    def _run(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        output = self._model(
+            input_ids=tokens, position_ids=positions, past_key_values=self._cache, use_cache=True, logits_to_keep=1
+        )
+        return output.logits[:, -1]
+
+
+def _one_gpu(model: PreTrainedModel) -> torch.device:
+    devices = {tensor.device for tensor in itertools.chain(model.parameters(), model.buffers())}
+    if len(devices) > 1 or model.device.type != "cuda":
+        raise NotCapturable(f"the model is on {' and '.join(sorted(map(str, devices)))}, not on one GPU")
+    return model.device
+
+
+def _static_cache(model: PreTrainedModel, length: int) -> Cache:
+    if not model._supports_default_dynamic_cache():
+        raise NotCapturable("it has a cache of its own")
+    try:
+        cache = StaticCache(model.config, length)
+    except KeyError as error:
+        raise NotCapturable(f"transformers has no static cache for its {error} layers") from None
+    # A window's cache counts its tokens in Python. With all of them kept, the mask alone makes the window.
+    cache.layers = [StaticLayer(length) if type(layer) is StaticSlidingWindowLayer else layer for layer in cache.layers]
+    return cache
+
+
+def _host_state(value: Any) -> Any:
+    """All that Python knows of a cache: its numbers, and where its tensors are."""
+    if isinstance(value, torch.Tensor):
+        return value.data_ptr(), value.shape
+    if isinstance(value, list | tuple):
+        return [_host_state(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _host_state(item) for key, item in value.items()}
+    return _host_state(vars(value)) if isinstance(value, Cache) or hasattr(value, "is_compileable") else value
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        except RuntimeError as error:
+            if "synchronizing CUDA operation" not in str(error):
+                raise
+            raise NotCapturable("its code in transformers waits for the GPU in every step") from None
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+
+
+def _capture(step: Callable[[], torch.Tensor], device: torch.device) -> Callable[[], torch.Tensor]:
+    with torch.cuda.device(device):
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step()  # libraries set up a stream, and the compiler does its work, on first use
+        with torch.cuda.graph(graph, stream=stream):
+            logits = step()
+
+    def replay() -> torch.Tensor:
+        graph.replay()
+        return logits
+
+    return replay
+
+
+class _OwnCache:
+    """The cache as one layer sees it. The layer's number goes unused, so one compilation serves all like layers."""
+
+    def __init__(self, cache: Cache, index: int):
+        self._cache, self._layer = cache, cache.layers[index]
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._layer.update(keys, values)
+
+    def get_seq_length(self, layer_idx: int = 0) -> torch.Tensor:
+        return self._layer.get_seq_length()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cache, name)
+
+
+@contextmanager
+def _compiled_layers(model: PreTrainedModel, cache: Cache) -> Iterator[None]:
+    """Compile the layers with plain attention, one by one: the whole model would take minutes."""
+
+    def forward(compiled: Callable[..., Any], layer: nn.Module, own: _OwnCache, *args: Any, **kwargs: Any) -> Any:
+        args = tuple(own if value is cache else value for value in args)
+        return compiled(layer, *args, **{name: own if value is cache else value for name, value in kwargs.items()})
+
+    layers = [
+        (index, layer)
+        for index, (layer, kept) in enumerate(zip(model.get_decoder().layers, cache.layers, strict=False))
+        if type(kept) is StaticLayer and "forward" not in vars(layer)
+    ]
+    compiled = {type(layer): torch.compile(type(layer).forward, dynamic=False) for _, layer in layers}
+    for index, layer in layers:
+        layer.forward = partial(forward, compiled[type(layer)], layer, _OwnCache(cache, index))
+    try:
+        yield
+    finally:
+        for _, layer in layers:
+            del layer.forward

@@ -1,0 +1,238 @@
+"""What becomes of every tensor in the files. It is settled from the headers, before any weight is read."""
+
+from __future__ import annotations
+
+import re
+from copy import deepcopy
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    PrefixChange,
+    WeightConverter,
+    WeightRenaming,
+    WeightTransform,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from nibblemoe.checkpoint.config import ModelConfig, Quantization
+from nibblemoe.checkpoint.dialects import BIAS
+from nibblemoe.checkpoint.errors import CheckpointError, listed
+from nibblemoe.checkpoint.files import INDEX, Entry, TensorFiles
+from nibblemoe.checkpoint.layout import Layout, check_layer, find_layer
+from nibblemoe.checkpoint.linear import StoredLinear, find_linears
+from nibblemoe.checkpoint.names import names_by_layer
+from nibblemoe.checkpoint.source import CONFIG
+from nibblemoe.integrations.transformers.experts import describe, find_experts, layer_index
+from nibblemoe.integrations.transformers.skeleton import Skipped
+
+Stored = Entry | StoredLinear
+DRAFT, TOWER, CACHE_SCALE, UNUSED = "draft layer", "not for text", "KV-cache scale", "unused by transformers"
+_ROOT = r"(?:(?:model|language_model|thinker)\.)*"
+_REASONS = {
+    DRAFT: re.compile(rf"{_ROOT}mtp(?:_\w+)?\..*"),
+    TOWER: re.compile(
+        rf"{_ROOT}(?:visual|(?:vision|audio|video|image)\w*|embed_(?:vision|audio)|\w*projector|talker|code2wav)\..*"
+    ),
+    CACHE_SCALE: re.compile(
+        r".*\.(?:(?:[qkv]|kv|prob)_(?:scale|zero_point)|([kv])_proj\.(?:\1_bias|output_scale)|[qkv]_bmm_quantizer\..*)"
+    ),
+    UNUSED: re.compile(r".*rotary_emb\.inv_freq"),
+}
+# A multimodal file keeps its language model under one of these.
+_WRAPPER = re.compile(r"^(?:thinker\.)?(?:(model\.)?language_model\.)?(?(1)(?:model\.)?)")
+
+
+@dataclass(frozen=True)
+class StoredExperts:
+    config: ModelConfig
+    layout: Layout
+    names: list[str]
+
+
+@dataclass
+class Conversion:
+    """Tensors that transformers joins, splits or permutes on their way into the model."""
+
+    converter: WeightConverter
+    sources: list[tuple[str, str, Stored]] = field(default_factory=list)  # each with its name and its pattern
+
+
+@dataclass
+class Inventory:
+    """Keys are the model's names, except that `skipped` has the files'."""
+
+    experts: dict[str, StoredExperts] = field(default_factory=dict)
+    linears: dict[str, StoredLinear] = field(default_factory=dict)  # the modules that stay quantised
+    tensors: dict[str, Stored] = field(default_factory=dict)
+    conversions: dict[str, Conversion] = field(default_factory=dict)  # under the first of its results
+    skipped: dict[str, str] = field(default_factory=dict)
+    transforms: list[WeightTransform] = field(default_factory=list)  # transformers' own, which these files needed
+
+
+class _Namer:
+    """Gives a tensor in the files the model's name for it, as `from_pretrained` would."""
+
+    def __init__(self, model: PreTrainedModel, wanted: dict[str, torch.Tensor]):
+        self.wanted, self.prefix = wanted, model.base_model_prefix
+        self.transforms = get_model_conversion_mapping(model)
+        self.renamings = [transform for transform in self.transforms if isinstance(transform, WeightRenaming)]
+        self.converters = [transform for transform in self.transforms if isinstance(transform, WeightConverter)]
+
+    def __call__(self, key: str) -> tuple[str, str | None]:
+        """The name, and the pattern of the converter that takes the tensor, if one does."""
+        attempts = [
+            rename_source_key(name, *transforms, self.prefix, self.wanted)
+            for name in dict.fromkeys([key, key.removeprefix("thinker."), unwrapped(key)])
+            for transforms in ((self.renamings, self.converters), ([], []))
+        ]
+        return next((attempt for attempt in attempts if attempt[0] in self.wanted), attempts[0])
+
+    def converter(self, pattern: str) -> WeightConverter:
+        return deepcopy(next(converter for converter in self.converters if pattern in converter.source_patterns))
+
+
+def unwrapped(key: str) -> str:
+    """The name that a tensor of a multimodal checkpoint's language model would have in a checkpoint of its own."""
+    return _WRAPPER.sub(r"\1", key, count=1)
+
+
+def take_inventory(model: PreTrainedModel, files: TensorFiles, settings: Quantization) -> Inventory:
+    inventory, modules = Inventory(), find_experts(model)
+    where = files.source.where(CONFIG)
+    if not modules:
+        raise CheckpointError(
+            f"{where}: {type(model).__name__} has no routed experts on transformers' experts interface"
+        )
+    packed = {
+        f"{path}.{name}" for path, module in modules.items() for name, _ in module.named_parameters(recurse=False)
+    }
+    wanted = {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if name not in packed}
+    namer, rest = _Namer(model, wanted), dict.fromkeys(files.file_of)
+
+    by_layer = names_by_layer(rest)
+    for path, module in modules.items():
+        config, index = describe(module, model.config.model_type, settings, where), layer_index(path)
+        own = {name.removeprefix(path) for name in wanted if name.startswith(f"{path}.")}
+        names = [name for name in by_layer.get(index, ()) if not name.endswith(tuple(own))]
+        if index is None or not names:
+            raise CheckpointError(f"{files.source.where(files.listing)}: {path}: all of its tensors are missing")
+        inventory.experts[path] = StoredExperts(config, _checked_layout(files, index, names, config), names)
+        if inventory.experts[path].layout.dialect.format is None:  # so that the transforms that they need count as used
+            for name in names:
+                namer(name)
+        for name in names:
+            rest.pop(name, None)
+
+    towers = tuple(f"{path}." for path, module in model.named_modules() if isinstance(module, Skipped))
+    for key in rest:
+        name = namer(key)[0]
+        if name not in wanted and (reason := TOWER if name.startswith(towers) else _reason_to_skip(model, key, name)):
+            inventory.skipped[key] = reason
+    keys = [key for key in rest if key not in inventory.skipped]
+    linears = find_linears(files, keys, settings)
+    fields = {entry.name for linear in linears.values() for entry in linear.fields.values()}
+    stored: dict[str, Stored] = {key: files.entry(key) for key in keys if key not in fields}
+    unknown = _assign(inventory, model, namer, stored | linears)
+    _check_complete(inventory, model, files, wanted, unknown)
+    _check_listed(inventory, model, files)
+    inventory.transforms = [used for used in namer.transforms if used.was_used() and not isinstance(used, PrefixChange)]
+    return inventory
+
+
+def _checked_layout(files: TensorFiles, index: int, names: list[str], config: ModelConfig) -> Layout:
+    layout = check_layer(find_layer(files, index, names), config)
+    for fields in layout.projections.values():
+        if BIAS in fields and not config.family.biased:
+            raise fields[BIAS].error(f"unknown expert tensor: the experts of {config.model_type} have no biases")
+    return layout
+
+
+def _reason_to_skip(model: PreTrainedModel, key: str, name: str) -> str | None:
+    """For a tensor that has no place in the model."""
+    if reason := next((reason for reason, pattern in _REASONS.items() if pattern.fullmatch(key)), None):
+        return reason
+    config, index = model.config.get_text_config(), layer_index(name)
+    if index is not None and index >= config.num_hidden_layers:
+        return DRAFT
+    if any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_unexpected or ()):
+        return UNUSED
+    return None
+
+
+def _assign(inventory: Inventory, model: PreTrainedModel, namer: _Namer, stored: dict[str, Stored]) -> list[Entry]:
+    """Returns the tensors that have no place."""
+    unknown, keys = [], {}
+    for key in sorted(stored, key=dot_natural_key):
+        source, (name, pattern) = stored[key], namer(key)
+        if name not in namer.wanted:
+            unknown.append(entry_of(source))
+        elif pattern is not None:
+            if name not in inventory.conversions:
+                inventory.conversions[name] = Conversion(namer.converter(pattern))
+            inventory.conversions[name].sources.append((key, pattern, source))
+        elif (other := keys.setdefault(name, key)) != key:
+            raise entry_of(source).error(f"the files hold {name} under two names; the other is {other}")
+        else:
+            check_fit(source, source.shape, namer.wanted[name])
+            path, _, leaf = name.rpartition(".")
+            # A subclass with a forward of its own, such as a router, needs a real weight.
+            plain = leaf == "weight" and type(model.get_submodule(path)).forward is nn.Linear.forward
+            if isinstance(source, StoredLinear) and plain:
+                inventory.linears[path] = source
+            else:
+                inventory.tensors[name] = source
+    return unknown
+
+
+def entry_of(source: Stored) -> Entry:
+    return source.weight if isinstance(source, StoredLinear) else source
+
+
+def check_fit(source: Stored, shape: tuple[int, ...], wanted: torch.Tensor) -> None:
+    if shape != wanted.shape:
+        unit = " weights" if isinstance(source, StoredLinear) else ""
+        raise entry_of(source).error(f"shape must be {tuple(wanted.shape)}{unit} for this {CONFIG}, got {shape}")
+    if isinstance(source, Entry):
+        dtype, floating = source.torch_dtype, wanted.is_floating_point()
+        if dtype is None or dtype.is_floating_point != floating or (floating and dtype.itemsize == 1):
+            raise source.error(f"dtype must be {'BF16, F16 or F32' if floating else 'an integer'}, got {source.dtype}")
+
+
+def _check_complete(
+    inventory: Inventory,
+    model: PreTrainedModel,
+    files: TensorFiles,
+    wanted: dict[str, torch.Tensor],
+    unknown: list[Entry],
+) -> None:
+    found = {*inventory.tensors, *(f"{path}.weight" for path in inventory.linears)}
+    for name, conversion in inventory.conversions.items():
+        targets = conversion.converter.target_patterns
+        found |= {name, *(name.replace(targets[0], target) for target in targets)}
+    # Tied names share one meta tensor, and any of them may be the one that is stored.
+    filled = {id(wanted[name]) for name in found & {*inventory.tensors, *inventory.conversions}}
+    if missing := [name for name, tensor in wanted.items() if name not in found and id(tensor) not in filled]:
+        likewise = f"; likewise {listed(missing[1:])}" if missing[1:] else ""
+        instead = f"; the files' {listed(entry.name for entry in unknown)} cannot be placed" if unknown else ""
+        raise CheckpointError(f"{files.source.where(files.listing)}: {missing[0]}: is missing{likewise}{instead}")
+    if unknown:
+        likewise = f"; likewise {listed(entry.name for entry in unknown[1:])}" if unknown[1:] else ""
+        raise unknown[0].error(
+            f"unknown tensor: {type(model).__name__} has no such part, and leaving it out could change the result"
+            + likewise
+        )
+
+
+def _check_listed(inventory: Inventory, model: PreTrainedModel, files: TensorFiles) -> None:
+    """A file may hold more than its index says."""
+    for file in sorted({file for key, file in files.file_of.items() if key not in inventory.skipped}):
+        for key, entry in files.header(file).items():
+            if key not in files.file_of:
+                if (reason := _reason_to_skip(model, key, key)) is None:
+                    raise entry.error(f"is a tensor that {INDEX} does not list")
+                inventory.skipped[key] = reason

@@ -1,0 +1,122 @@
+"""The modules that take the place of a quantised `nn.Linear`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+from nibblemoe.formats import Fp4Tensor
+from nibblemoe.formats.fp8 import Fp8Matrix
+from nibblemoe.layers import stored_form
+from nibblemoe.layers.linear import Fp4Linear
+
+
+class QuantizedLinear(nn.Module):
+    """Gives a quantised layer the `weight` that model code expects of any linear layer."""
+
+    in_features: int
+    out_features: int
+    dtype: torch.dtype  # of the model, which the weights never take
+
+    @property
+    def weight(self) -> LazyWeight:
+        return LazyWeight(self)
+
+    def matrix(self) -> Fp4Tensor | Fp8Matrix:
+        raise NotImplementedError
+
+    def _follow_cast(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self.dtype = fn(torch.empty(0, dtype=self.dtype, device=self.device)).dtype
+
+
+class LazyWeight:
+    """Most model code asks a weight only for its dtype or device. Any other use dequantises it, for that use."""
+
+    def __init__(self, layer: QuantizedLinear):
+        self._layer = layer
+        self.dtype, self.device = layer.dtype, layer.device
+        self.shape = torch.Size((layer.out_features, layer.in_features))
+
+    def _values(self) -> torch.Tensor:
+        return self._layer.matrix().dequantize().to(self.dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._values(), name)
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return self._values()[index]
+
+    def __matmul__(self, other: torch.Tensor) -> torch.Tensor:
+        return self._values() @ other
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(cls, cls._values, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+class Fp4ModelLinear(Fp4Linear, QuantizedLinear):
+    def __init__(self, weight: Fp4Tensor, bias: torch.Tensor | None, dtype: torch.dtype, **options: Any):
+        super().__init__(weight, bias, **options)
+        self.dtype = dtype
+
+    def matrix(self) -> Fp4Tensor:
+        return stored_form.from_tensors(self._tensors())[""].weight
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        self._follow_cast(fn)
+        return super()._apply(fn, recurse)
+
+
+class Fp8Linear(QuantizedLinear):
+    """Keeps its weights in FP8, and expands them for each call. Activations are not rounded.
+
+    `input_scale` is kept only to be saved again.
+    """
+
+    codes: torch.Tensor  # as bytes, which plain pickle can restore
+    scales: torch.Tensor
+    bias: torch.Tensor | None
+    input_scale: torch.Tensor | None
+
+    def __init__(
+        self, weight: Fp8Matrix, bias: torch.Tensor | None, dtype: torch.dtype, input_scale: torch.Tensor | None
+    ):
+        super().__init__()
+        (self.out_features, self.in_features), self.block, self.dtype = weight.codes.shape, weight.block, dtype
+        self.register_buffer("codes", weight.codes.view(torch.uint8))
+        self.register_buffer("scales", weight.scales)
+        self.register_buffer("bias", bias)
+        self.register_buffer("input_scale", input_scale)
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    def matrix(self) -> Fp8Matrix:
+        return Fp8Matrix(self.codes.view(torch.float8_e4m3fn), self.scales, self.block)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        weight, bias = self.matrix().dequantize(), None if self.bias is None else self.bias.to(x.dtype)
+        if torch.compiler.is_compiling() and x.numel() == self.in_features:
+            # The compiler makes this one kernel, which reads the codes and never writes the weights out.
+            y = (x[..., None, :] * weight).sum(-1)
+            return (y if bias is None else y + bias).to(x.dtype)
+        return functional.linear(x, weight.to(x.dtype), bias)
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, block={self.block}"
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """Follow `fn` to its device. Nothing is cast: scales are used as stored."""
+        self._follow_cast(fn)
+        device = fn(self.codes.new_empty(0)).device
+        return super()._apply(lambda tensor: tensor.to(device), recurse)

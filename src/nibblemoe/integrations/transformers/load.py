@@ -1,0 +1,202 @@
+"""Fills the skeleton, one tensor or one expert at a time.
+
+`from_pretrained` is not used: with a quantiser it does not check shapes, it fills what is missing with random
+numbers, and it stacks a layer's experts in 16 bits. Its table of names and conversions is.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections import Counter
+from functools import partial
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from nibblemoe.checkpoint.config import read_quantization
+from nibblemoe.checkpoint.dialects import BIAS
+from nibblemoe.checkpoint.errors import CheckpointError
+from nibblemoe.checkpoint.files import Entry, TensorFiles
+from nibblemoe.checkpoint.layout import Layout
+from nibblemoe.checkpoint.linear import StoredLinear
+from nibblemoe.checkpoint.load import LoadOptions, build_layer
+from nibblemoe.checkpoint.source import one_line, open_source
+from nibblemoe.formats.fp8 import Fp8Matrix
+from nibblemoe.formats.spec import Format
+from nibblemoe.integrations.transformers.experts import replace_experts
+from nibblemoe.integrations.transformers.inventory import (
+    Conversion,
+    Inventory,
+    Stored,
+    StoredExperts,
+    check_fit,
+    entry_of,
+    take_inventory,
+)
+from nibblemoe.integrations.transformers.linears import Fp4ModelLinear, Fp8Linear
+from nibblemoe.integrations.transformers.placement import Devices, Placement
+from nibblemoe.integrations.transformers.save import enable_saving
+from nibblemoe.integrations.transformers.skeleton import build_skeleton
+from nibblemoe.layers.checks import LINEAR_PRECISIONS
+from nibblemoe.ops.checks import check_activations
+
+_log = logging.getLogger("nibblemoe")
+
+
+class _Room(nn.Module):
+    """Shows a device map how many bytes a packed module will take."""
+
+    def __init__(self, size: int):
+        super().__init__()
+        self.register_buffer("bytes", torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
+
+
+def load(
+    checkpoint: str | os.PathLike[str],
+    revision: str | None,
+    dtype: torch.dtype,
+    attn_implementation: str | None,
+    options: LoadOptions,
+    placement: Placement,
+) -> PreTrainedModel:
+    source = open_source(checkpoint, revision)
+    settings, files = read_quantization(source), TensorFiles(source)
+    model = build_skeleton(source, dtype, attn_implementation)
+    inventory = take_inventory(model, files, settings)
+    packed = _packed_experts(inventory, options.quantize)
+    for path, stored in packed.items():
+        replace_experts(model, path)
+        offloaded = placement.experts_device is not None
+        model.get_submodule(path).packed = _Room(0 if offloaded else _packed_size(stored.layout, options.quantize))
+    for path, linear in inventory.linears.items():
+        model.set_submodule(path, _Room(linear.nbytes))
+        model.all_tied_weights_keys.pop(f"{path}.weight", None)
+
+    devices = placement.resolve(model)
+    homes = {path: placement.experts_device or devices[path] for path in packed}
+    check_activations("dtype", dtype, any(home.type == "cuda" for home in homes.values()))
+    _load_dense(model, inventory, devices, dtype, options.precision)
+    for path in inventory.experts.keys() - packed.keys():
+        _load_unpacked_experts(model, path, inventory.experts[path], devices[path])
+    for path in packed:
+        del model.get_submodule(path).packed
+    devices.dispatch(model)  # now, because accelerate would copy the packed experts in order to list them
+    for path, stored in packed.items():
+        experts = model.get_submodule(path)
+        experts.packed = build_layer(files, stored.config, stored.layout.index, stored.names, homes[path], options)
+        experts.offloaded = placement.experts_device is not None
+    enable_saving(model, inventory)
+    model.skipped_tensors = inventory.skipped
+    _report(source.name, inventory)
+    return model.eval()
+
+
+def _packed_experts(inventory: Inventory, quantize: Format | None) -> dict[str, StoredExperts]:
+    """The layers that will be FP4. One that the exporter left out stays as it is, unless `quantize` is given."""
+    packed = {path: stored for path, stored in inventory.experts.items() if stored.layout.dialect.format or quantize}
+    if not packed:
+        entry = next(iter(next(iter(inventory.experts.values())).layout.projections.values()))["weight"]
+        raise entry.error(
+            f"no layer has FP4 experts: they are unquantised {entry.dtype}; "
+            'pass quantize="nvfp4" or "mxfp4" to round them on load'
+        )
+    return packed
+
+
+def _packed_size(layout: Layout, quantize: Format | None) -> int:
+    format = layout.dialect.format or quantize
+    assert format is not None
+    weights = layout.experts * layout.hidden * layout.inner * (2 if layout.roles == ("up", "down") else 3)
+    return weights // 2 + weights // format.block
+
+
+def _load_dense(
+    model: PreTrainedModel, inventory: Inventory, devices: Devices, dtype: torch.dtype, precision: str
+) -> None:
+    tensors = dict(inventory.tensors)
+    for path, linear in inventory.linears.items():
+        bias = tensors.pop(f"{path}.bias", None)
+        model.set_submodule(path, _linear(linear, bias, dtype, precision).to(devices[path]))
+    for name, source in tensors.items():
+        _put(model, name, _values(source), devices[name])
+    for name, conversion in inventory.conversions.items():
+        for target, values in _convert(model, name, conversion).items():
+            check_fit(conversion.sources[0][2], tuple(values.shape), model.get_parameter_or_buffer(target))
+            _put(model, target, values, devices[target])
+    for name, buffer in list(model.named_non_persistent_buffers()):
+        owner, _, field = name.rpartition(".")
+        if not buffer.is_meta and not name.startswith(tuple(f"{path}." for path in inventory.linears)):
+            setattr(model.get_submodule(owner), field, buffer.to(devices[name]))
+    empty = {name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter.is_meta}
+    model.tie_weights(missing_keys=empty, recompute_mapping=False)
+
+
+def _linear(stored: StoredLinear, bias: Stored | None, dtype: torch.dtype, precision: str) -> nn.Module:
+    weight, values = stored.read(), None if bias is None else _values(bias)
+    if isinstance(weight, Fp8Matrix):
+        return Fp8Linear(weight, values, dtype, stored.input_scale())
+    try:
+        precision = precision if precision in LINEAR_PRECISIONS else "w4a16"  # w4a8 is for large expert products
+        return Fp4ModelLinear(weight, values, dtype, precision=precision, input_scale=stored.input_scale())
+    except ValueError as error:
+        raise stored.weight.error(str(error)) from error
+
+
+def _values(source: Stored) -> torch.Tensor:
+    return source.read() if isinstance(source, Entry) else source.read().dequantize()
+
+
+def _convert(model: PreTrainedModel, name: str, conversion: Conversion) -> dict[str, torch.Tensor]:
+    for key, pattern, source in conversion.sources:
+        conversion.converter.add_tensor(name, key, pattern, partial(_values, source))
+    try:
+        results = conversion.converter.convert(name, model=model, config=model.config)
+    except CheckpointError:
+        raise
+    except (ValueError, LookupError, RuntimeError) as error:
+        raise entry_of(conversion.sources[0][2]).error(f"cannot be made into {name}: {one_line(error)}") from error
+    return {target: values[0] if isinstance(values, list) else values for target, values in results.items()}
+
+
+def _put(model: PreTrainedModel, name: str, values: torch.Tensor, device: torch.device) -> None:
+    old, (owner, _, field) = model.get_parameter_or_buffer(name), name.rpartition(".")
+    values = values.to(device, old.dtype).contiguous()
+    setattr(model.get_submodule(owner), field, nn.Parameter(values, False) if isinstance(old, nn.Parameter) else values)
+
+
+def _load_unpacked_experts(model: PreTrainedModel, path: str, stored: StoredExperts, device: torch.device) -> None:
+    """Into transformers' own module, from any spelling that the exporters use."""
+    module, layout = model.get_submodule(path), stored.layout
+    for name, like in list(module.named_parameters(recurse=False)):
+        _put(model, f"{path}.{name}", torch.empty_like(like, device=device), device)
+    gate, up = (
+        (slice(0, None, 2), slice(1, None, 2))
+        if layout.interleaved
+        else (slice(layout.inner), slice(layout.inner, None))
+    )
+    rows = {"gate": gate, "up": up} if "gate" in layout.roles else {}
+    for (only, role), fields in layout.projections.items():
+        stem, own = "gate_up_proj" if role in rows else f"{role}_proj", rows.get(role, slice(None))
+        weights = module.get_parameter(stem).mT if stored.config.family.transposed else module.get_parameter(stem)
+        for expert in range(layout.experts) if only is None else [only]:
+            within = expert if only is None else None
+            matrix = fields["weight"].read(within)
+            weights[expert, own] = matrix.T if layout.transposed else matrix
+            if BIAS in fields:
+                module.get_parameter(f"{stem}_bias")[expert, own] = fields[BIAS].read(within)
+
+
+def _report(checkpoint: str, inventory: Inventory) -> None:
+    if inventory.skipped:
+        counts = ", ".join(f"{reason}: {count}" for reason, count in Counter(inventory.skipped.values()).items())
+        _log.warning("%s: skipped the tensors that do not run (%s); see model.skipped_tensors", checkpoint, counts)
+    converted = [source for conversion in inventory.conversions.values() for *_, source in conversion.sources]
+    if expanded := [source for source in [*inventory.tensors.values(), *converted] if isinstance(source, StoredLinear)]:
+        _log.warning(
+            "%s: dequantised %d weights that transformers does not use as plain linear layers, such as %s",
+            checkpoint,
+            len(expanded),
+            expanded[0].weight.name,
+        )

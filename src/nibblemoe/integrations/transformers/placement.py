@@ -1,0 +1,85 @@
+"""Which device each module goes to. A module runs where its weights are; they never travel during a call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.integrations.accelerate import _get_device_map, check_and_set_device_map
+
+from nibblemoe.integrations.transformers import Device
+from nibblemoe.ops.library import architecture
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What the caller asked for."""
+
+    device_map: str | dict[str, Any]
+    max_memory: dict[int | str, int | str] | None
+    experts_device: torch.device | None
+
+    @staticmethod
+    def checked(
+        device: Device | None,
+        device_map: str | Mapping[str, Device] | None,
+        max_memory: Mapping[int | str, int | str] | None,
+        experts_device: Device | None,
+    ) -> Placement:
+        if device is not None and device_map is not None:
+            raise ValueError(f"give device or device_map, not both; got {device!r} and {device_map!r}")
+        if max_memory is not None and not isinstance(device_map, str):
+            raise ValueError('max_memory limits a device_map that is worked out, such as "auto", and there is none')
+        if device_map is None:
+            asked = {"": usable("cpu" if device is None else device)}
+        else:
+            asked = check_and_set_device_map(dict(device_map) if isinstance(device_map, Mapping) else device_map)
+        limits = None if max_memory is None else dict(max_memory)
+        return Placement(asked, limits, None if experts_device is None else usable(experts_device))
+
+    def resolve(self, model: PreTrainedModel) -> Devices:
+        """`model` is on the meta device, and its tensors have the sizes that the loaded ones will have."""
+        device_map = _get_device_map(model, self.device_map, self.max_memory, None)
+        if on_disk := [path or "the whole model" for path, device in device_map.items() if device == "disk"]:
+            raise ValueError(
+                f"device_map leaves {on_disk[0]} on disk, where packed weights cannot run; allow it more memory"
+            )
+        return Devices({path: usable(device) for path, device in device_map.items()})
+
+
+@dataclass(frozen=True)
+class Devices:
+    devices: dict[str, torch.device]
+
+    def __getitem__(self, name: str) -> torch.device:
+        """The device of a module or tensor: that of the nearest module above it that has one."""
+        path = name
+        while path not in self.devices:
+            if not path:
+                raise ValueError(f"device_map gives no device for {name}")
+            path = path.rpartition(".")[0]
+        return self.devices[path]
+
+    def dispatch(self, model: PreTrainedModel) -> None:
+        """Have activations follow the modules from device to device."""
+        if len(set(self.devices.values())) > 1:
+            from accelerate import dispatch_model
+
+            # With a GPU as the main device, accelerate would copy the host's weights to it for every call.
+            main = "cpu" if torch.device("cpu") in self.devices.values() else None
+            names = {path: "cpu" if device.type == "cpu" else device.index for path, device in self.devices.items()}
+            dispatch_model(model, names, main_device=main, skip_keys=model._skip_keys_device_placement)
+
+
+def usable(device: Device) -> torch.device:
+    """The device with its index, if the kernels run on it."""
+    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise RuntimeError(f"{device} is asked for, and PyTorch finds {torch.cuda.device_count()} CUDA devices")
+    architecture(device)
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)

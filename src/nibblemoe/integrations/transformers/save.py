@@ -1,0 +1,188 @@
+"""What `save_pretrained` writes: ModelOpt's dialect, or for gpt-oss in MXFP4 its own, with every weight as loaded."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.core_model_loading import WeightRenaming, rename_source_key
+from transformers.quantizers import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from nibblemoe.checkpoint.dialects import BIAS, GPT_OSS
+from nibblemoe.checkpoint.layout import Layout
+from nibblemoe.checkpoint.write import declare
+from nibblemoe.checkpoint.write.encoding import DIALECTS, MODELOPT, encode
+from nibblemoe.formats.spec import FORMATS, MXFP4, NVFP4
+from nibblemoe.integrations.transformers.experts import RoutedExperts
+from nibblemoe.integrations.transformers.inventory import Inventory
+from nibblemoe.integrations.transformers.linears import Fp8Linear, QuantizedLinear
+from nibblemoe.layers import stored_form
+from nibblemoe.layers.experts import Fp4Experts
+from nibblemoe.layers.store import Projection
+
+Tensors = dict[str, torch.Tensor]
+Scheme = dict[str, Any]  # one module's entry in ModelOpt's `quantized_layers`
+_log = logging.getLogger("nibblemoe")
+
+
+def enable_saving(model: PreTrainedModel, inventory: Inventory) -> None:
+    model.hf_quantizer = PackedWeights({path: _spellings(stored.layout) for path, stored in inventory.experts.items()})
+    model._weight_conversions = inventory.transforms  # transformers undoes them as it saves
+
+
+class PackedWeights(HfQuantizer):
+    """transformers asks a model's quantiser what to save, and whether the model may be trained and compiled."""
+
+    def __init__(self, spellings: Mapping[str, Mapping[str, str]]):
+        super().__init__(QuantizationConfigMixin(quant_method=MODELOPT))
+        self._spellings = spellings
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return False
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+    def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[Tensors, dict[str, str]]:
+        """The tensors under the model's names. The config is told of their dialect."""
+        tensors, schemes, apart = _plain_tensors(model), {}, False
+        kept = [
+            name.removesuffix(".weight")
+            for name, tensor in tensors.items()
+            if name.endswith(".weight") and tensor.ndim == 2
+        ]
+        for path, module in model.named_modules():
+            if isinstance(module, RoutedExperts):
+                stacks = _stacks(path, module.packed)
+                native = model.config.model_type == "gpt_oss" and module.packed.format == MXFP4.name
+                fields = _gpt_oss_experts(stacks) if native else _separate_experts(stacks, self._spellings[path])
+                schemes[path] = _fp4_scheme(stacks["up"])
+                apart |= not stacks.get("gate", stacks["up"]).weight.global_scale.equal(
+                    stacks["up"].weight.global_scale
+                )
+            elif isinstance(module, Fp8Linear):
+                fields, schemes[path] = _fp8_linear(module)
+            elif isinstance(module, QuantizedLinear):
+                projection = _on_host(module)[""]
+                fields, schemes[path] = _fp4_fields(projection), _fp4_scheme(projection)
+            else:
+                continue
+            tensors |= {f"{path}.{key}": tensor for key, tensor in fields.items()}
+        if apart:
+            _log.warning(
+                "gate and up are saved with their own global scales. load_model reads that exactly, but some engines "
+                "use one for both; `nibblemoe quantize` writes checkpoints for those"
+            )
+        model.config.quantization_config = _settings(
+            model, schemes, kept + [path for path in self._spellings if path not in schemes]
+        )
+        return tensors, {}
+
+
+def _spellings(layout: Layout) -> dict[str, str]:
+    """A family's own names for its projections, such as w1, w3 and w2, where the files had them."""
+    spellings = {role: f"{role}_proj" for role in ("gate", "up", "down")}
+    for role in spellings.keys() & set(() if layout.fused else layout.roles):
+        spellings[role] = layout.projections[0, role][layout.dialect.weight].name.split(".")[-2]
+    return spellings
+
+
+def _plain_tensors(module: nn.Module, prefix: str = "") -> Tensors:
+    """The state dict without the quantised modules, whose own would be a second copy on their device."""
+    tensors: Tensors = {}
+    module._save_to_state_dict(tensors, prefix, keep_vars=False)
+    for name, child in module.named_children():
+        if not isinstance(child, QuantizedLinear) and not (isinstance(module, RoutedExperts) and name == "packed"):
+            tensors |= _plain_tensors(child, f"{prefix}{name}.")
+    return tensors
+
+
+def _on_host(layer: nn.Module) -> dict[str, Projection]:
+    return stored_form.from_tensors({key: tensor.cpu() for key, tensor in layer.state_dict().items()})
+
+
+def _stacks(path: str, experts: nn.Module) -> dict[str, Projection]:
+    if not isinstance(experts, Fp4Experts):
+        raise ValueError(f"{path} holds one rank's share of its experts, and only a whole model can be saved")
+    return _on_host(experts)
+
+
+def _fp4_fields(projection: Projection) -> Tensors:
+    fields = encode(projection.weight, DIALECTS[MODELOPT][projection.weight.format])
+    if projection.bias is not None:
+        fields[BIAS] = projection.bias
+    if projection.input_scale is not None and projection.input_scale > 0:
+        fields["input_scale"] = projection.input_scale
+    return fields
+
+
+def _separate_experts(stacks: Mapping[str, Projection], spellings: Mapping[str, str]) -> Tensors:
+    return {
+        f"{expert}.{spellings[role]}.{field}": tensor.clone()  # safetensors refuses tensors that share memory
+        for role, stack in stacks.items()
+        for expert in range(stack.weight.shape[0])
+        for field, tensor in _fp4_fields(stack[expert]).items()
+    }
+
+
+def _gpt_oss_experts(stacks: Mapping[str, Projection]) -> Tensors:
+    gate, up, down = (
+        encode(stacks[role].weight, GPT_OSS) | {BIAS: stacks[role].bias} for role in ("gate", "up", "down")
+    )
+    interleaved = {f"gate_up_proj_{field}": torch.stack([gate[field], up[field]], 2).flatten(1, 2) for field in gate}
+    return interleaved | {f"down_proj_{field}": tensor for field, tensor in down.items()}
+
+
+def _fp4_scheme(projection: Projection) -> Scheme:
+    format = FORMATS[projection.weight.format]
+    calibrated = format is NVFP4 and projection.input_scale is not None and projection.input_scale.all()
+    return {"quant_algo": "NVFP4" if calibrated else f"W4A16_{format.name.upper()}", "group_size": format.block}
+
+
+def _fp8_linear(linear: Fp8Linear) -> tuple[Tensors, Scheme]:
+    weight = linear.matrix()
+    rows, columns = weight.scales.shape
+    scheme: Scheme
+    if rows == columns == 1:
+        scales, scheme = weight.scales.reshape(()), {"quant_algo": "FP8"}
+    elif weight.block == (1, linear.in_features):
+        scales, scheme = weight.scales.reshape(rows), {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}
+    else:
+        scales = weight.scales.reshape(rows, 1, columns, 1)
+        scheme = {"quant_algo": "FP8_PB_WO", "block_structure": list(weight.block)}
+    fields = {"weight": weight.codes, "weight_scale": scales, BIAS: linear.bias, "input_scale": linear.input_scale}
+    return {field: tensor for field, tensor in fields.items() if tensor is not None}, scheme
+
+
+def _settings(model: PreTrainedModel, schemes: Mapping[str, Scheme], kept: Collection[str]) -> dict[str, Any]:
+    """config.json's quantization_config."""
+    table = {_saved_name(model, path): scheme for path, scheme in schemes.items()}
+    ignored = [_saved_name(model, path) for path in kept]
+    algorithms = {scheme["quant_algo"] for scheme in table.values()}
+    only_experts = all(path.endswith(".experts") for path in schemes)
+    if model.config.model_type == "gpt_oss" and algorithms == {"W4A16_MXFP4"} and only_experts:
+        return declare.gpt_oss_settings()
+    settings, _ = declare.modelopt_settings(MXFP4 if algorithms == {"W4A16_MXFP4"} else NVFP4, table, ignored)
+    if algorithms == {"NVFP4"}:
+        (group,) = settings["config_groups"].values()
+        group["input_activations"], settings["quant_algo"] = group["weights"], "NVFP4"
+    elif algorithms != {settings["quant_algo"]}:
+        del settings["config_groups"], settings["group_size"]
+        settings |= {"quant_algo": "MIXED_PRECISION", "quantized_layers": table}
+    return settings
+
+
+def _saved_name(model: PreTrainedModel, path: str) -> str:
+    renamings = [transform for transform in model._weight_conversions if isinstance(transform, WeightRenaming)]
+    undone = [renaming.reverse_transform() for renaming in reversed(renamings)]
+    return rename_source_key(f"{path}.weight", undone, [])[0].removesuffix(".weight")

@@ -1,0 +1,131 @@
+"""The language model that a config describes, on the meta device. No code from a checkpoint runs."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, NoReturn
+
+import torch
+import transformers
+from torch import nn
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, initialization
+
+from nibblemoe.checkpoint.errors import CheckpointError
+from nibblemoe.checkpoint.source import CONFIG, Folder, one_line
+
+_GENERATION_CONFIG = "generation_config.json"
+_RUNS_AS = {"kimi_k2": "deepseek_v3"}
+_CLASSES = {"qwen3_omni_moe_thinker": "Qwen3OmniMoeThinkerForConditionalGeneration"}
+
+
+class Skipped(nn.Module):
+    """Stands where a multimodal model's tower would be."""
+
+    def __init__(self, name: str):
+        super().__init__()
+        self.name = name
+
+    def forward(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise RuntimeError(f"{self.name} was not loaded: load_model runs a multimodal model on text only")
+
+
+def build_skeleton(source: Folder, dtype: torch.dtype, attn_implementation: str | None) -> PreTrainedModel:
+    """Parameters are meta tensors. Buffers that no checkpoint holds, such as rotary frequencies, have their values."""
+    where = source.where(CONFIG)
+    config = _read_config(source)
+    model_class, config = _language_model(config, where)
+    try:
+        with torch.device("meta"), initialization.meta_device_safe_creation_ops():
+            model = model_class._from_config(config, dtype=dtype, attn_implementation=attn_implementation)
+    except (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError) as error:
+        cause = f"{error} is not a name that it knows" if isinstance(error, KeyError) else one_line(error)
+        raise CheckpointError(f"{where}: transformers cannot build a {model_class.__name__}: {cause}") from error
+    model.name_or_path = model.config.name_or_path = source.name  # where a pipeline looks for the tokenizer
+    if model.can_generate() and source.read_json(_GENERATION_CONFIG) is not None:
+        try:
+            model.generation_config = GenerationConfig.from_pretrained(source.root)
+        except (ValueError, TypeError) as error:
+            raise CheckpointError(f"{source.where(_GENERATION_CONFIG)}: {one_line(error)}") from error
+    _drop_towers(model)
+    _keep_in_float32(model, dtype)
+    _compute_buffers(model)
+    return model.eval().requires_grad_(False)
+
+
+def _read_config(source: Folder) -> PreTrainedConfig:
+    where, model_type = source.where(CONFIG), str((source.read_json(CONFIG) or {}).get("model_type"))
+    known = _RUNS_AS.get(model_type, model_type)
+    if known not in transformers.CONFIG_MAPPING:
+        raise CheckpointError(
+            f"{where}: model_type {model_type!r} is not known to transformers {transformers.__version__}, "
+            "so the model and its activation cannot be identified"
+        )
+    try:
+        fields, _ = PreTrainedConfig.get_config_dict(source.root)
+        config = transformers.CONFIG_MAPPING[known].from_dict(fields | {"model_type": known})
+    except Exception as error:  # its validators' errors share no narrower base
+        raise CheckpointError(f"{where}: transformers refuses it: {one_line(error)}") from error
+    config = getattr(config, "thinker_config", config)
+    for part in config, config.get_text_config():
+        for key in "quantization_config", "auto_map":
+            vars(part).pop(key, None)
+    return config
+
+
+def _language_model(config: PreTrainedConfig, where: str) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
+    """The class that generates text, or for a model that does not, the class that the config names."""
+    for classes in (
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+        transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING,
+    ):
+        if type(config) in classes:
+            model_class, text = classes[type(config)], config.get_text_config()
+            if text is config or model_class.config_class is not type(text):
+                return model_class, config
+            text.tie_word_embeddings = any(getattr(part, "tie_word_embeddings", False) for part in (config, text))
+            return model_class, text
+    for name in [_CLASSES.get(config.model_type, ""), *(config.architectures or ())]:
+        if getattr(model_class := getattr(transformers, name, None), "config_class", None) is type(config):
+            return model_class, config
+    raise CheckpointError(f"{where}: transformers has no language model for model_type {config.model_type!r}")
+
+
+def _drop_towers(model: PreTrainedModel) -> None:
+    """Keep the modules that are built from the text config, those that hold them, and the head."""
+    text = model.config.get_text_config()
+    if text is model.config:
+        return
+
+    def drop(parent: nn.Module, prefix: str) -> None:
+        for name, child in parent.named_children():
+            if child is model.get_output_embeddings() or _is_built_from(child, text):
+                continue
+            if any(_is_built_from(module, text) for module in child.modules()):
+                drop(child, f"{prefix}{name}.")
+            elif any(True for _ in child.parameters()):
+                setattr(parent, name, Skipped(prefix + name))
+
+    drop(model, "")
+
+
+def _is_built_from(module: nn.Module, config: PreTrainedConfig) -> bool:
+    return isinstance(module, PreTrainedModel) and type(module.config) is type(config)
+
+
+def _keep_in_float32(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """The tensors, such as a router's bias, that the family does not round to 16 bits."""
+    if patterns := [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]:
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if tensor.is_floating_point() and re.search("|".join(patterns), name):
+                tensor.data = tensor.data.float()
+
+
+def _compute_buffers(model: PreTrainedModel) -> None:
+    """transformers fills them in `initialize_weights`, which passes over the tensors that are marked as done."""
+    for tensor in model.state_dict(keep_vars=True).values():
+        tensor._is_hf_initialized = True
+    for name, buffer in list(model.named_non_persistent_buffers()):
+        owner, _, field = name.rpartition(".")
+        setattr(model.get_submodule(owner), field, torch.empty(buffer.shape, dtype=buffer.dtype, device="cpu"))
+    model.initialize_weights()
