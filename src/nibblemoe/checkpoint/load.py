@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import os
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -15,11 +16,13 @@ from nibblemoe.checkpoint.layout import StoredLayer, check_layer, find_layer
 from nibblemoe.checkpoint.names import names_by_layer
 from nibblemoe.checkpoint.read import read_expert
 from nibblemoe.checkpoint.source import open_source
+from nibblemoe.checkpoint.stretch import read_stretch
+from nibblemoe.formats.quantize import check_method
 from nibblemoe.formats.spec import Format, format_named
 from nibblemoe.layers.checks import check_options
 from nibblemoe.layers.experts import Fp4Experts, stream_experts
 from nibblemoe.layers.shard import ExpertsShard, Whole, stream_shard
-from nibblemoe.layers.share import ShardArgument, Share, narrow_inner
+from nibblemoe.layers.share import ShardArgument, Share
 
 
 def load_experts(
@@ -87,6 +90,7 @@ class LoadOptions:
             format = None if quantize is None else format_named(quantize)
         except ValueError as error:
             raise ValueError(f"quantize names a format, and {error}") from None
+        check_method(method)
         check_options(precision, {"batch_invariant": batch_invariant})
         return LoadOptions(format, method, precision, batch_invariant, None if shard is None else Share.parse(shard))
 
@@ -111,17 +115,11 @@ def build_layer(
         "precision": options.precision,
         "batch_invariant": options.batch_invariant,
     }
+    rounding = {"format": format.name, "method": options.method}
     if options.share is None:
-        return stream_experts(
-            lambda expert: read_expert(layout, expert, format.name), layout.experts, device, **keywords
-        )
-    whole = Whole(format.name, layout.experts, layout.hidden, layout.inner, keywords)
-    return stream_shard(
-        lambda expert, inner: narrow_inner(read_expert(layout, expert, format.name), inner),
-        whole,
-        options.share,
-        device,
-    )
+        return stream_experts(partial(read_expert, layout, **rounding), layout.experts, device, **keywords)
+    whole = Whole(format.name, layout.experts, layout.hidden, layout.inner, config.family.gated, keywords)
+    return stream_shard(partial(read_stretch, layout, **rounding), whole, options.share, device)
 
 
 def _format_to_load(layer: StoredLayer, wanted: Format | None) -> Format:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +15,6 @@ import torch
 from nibblemoe.formats import Fp4Tensor
 from nibblemoe.formats.spec import FORMATS
 from nibblemoe.layers.store import Projection
-
-KINDS = ("expert", "tensor")
 
 ShardArgument = tuple[str, int, int] | Sequence[tuple[str, int, int]]
 
@@ -37,8 +35,7 @@ class Cut(NamedTuple):
 UNCUT = Cut(0, 1)
 
 
-@dataclass(frozen=True)
-class Share:
+class Share(NamedTuple):
     """How the experts are cut, and how the inner size is."""
 
     expert: Cut = UNCUT
@@ -53,7 +50,7 @@ class Share:
             if not isinstance(one, tuple | list) or len(one) != 3:
                 raise TypeError(f"shard must be (kind, rank, size), or a list of one for each kind, got {shard!r}")
             kind, *numbers = one
-            if kind not in KINDS:
+            if kind not in Share._fields:
                 raise ValueError(f"a shard's kind must be 'expert' or 'tensor', got {kind!r}")
             if kind in cuts:
                 raise ValueError(f"shard names the kind {kind!r} twice: {shard!r}")
@@ -65,21 +62,21 @@ class Share:
         return Share(**cuts)
 
     @property
-    def argument(self) -> tuple[tuple[str, int, int], ...]:
-        """The inverse of `parse`."""
-        return ("expert", *self.expert), ("tensor", *self.tensor)
+    def kinds(self) -> list[str]:
+        """The ways in which the layer is cut."""
+        return [kind for kind, cut in self._asdict().items() if cut != UNCUT]
 
 
 def narrow_inner(projections: Mapping[str, Projection], inner: range) -> dict[str, Projection]:
     """Views of these rows of gate and up and these columns of down. Global and input scales stay as they are."""
-    rows, everything = slice(inner.start, inner.stop), slice(None)
+    part = slice(inner.start, inner.stop)
     narrowed = {}
     for name, projection in projections.items():
         weight, bias = projection.weight, projection.bias
         if name == "down":
-            weight = _window(weight, everything, rows)
+            weight = _window(weight, slice(None), part)
         else:
-            weight, bias = _window(weight, rows, slice(0, weight.shape[-1])), None if bias is None else bias[..., rows]
+            weight, bias = _window(weight, part, slice(0, weight.shape[-1])), None if bias is None else bias[..., part]
         narrowed[name] = replace(projection, weight=weight, bias=bias)
     return narrowed
 

@@ -1,0 +1,94 @@
+"""Takes each token, once, to every rank that holds one of its experts, and adds up what comes back.
+
+Three all-to-alls: how many tokens will come, the tokens with their routing, and the results. The sizes of the last two
+depend on the routing, so the host waits for the device.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch.nn import functional
+
+from nibblemoe.layers.shard import ExpertsShard
+from nibblemoe.layers.share import Cut
+from nibblemoe.ops.checks import FLOATS
+from nibblemoe.parallel.ranks import Ranks
+
+
+@torch._disable_dynamo  # as torch.compiler.disable, which would import the compiler along with this module
+def round_trip(
+    shard: ExpertsShard, ranks: Ranks, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+) -> torch.Tensor:
+    """The sum of all the ranks' shards on this rank's tokens, added in float32 in order of rank."""
+    shard._check_call(x, ids, weights)
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "sending tokens to their experts waits for the device, and cannot be captured in a CUDA graph; "
+            "use expert_parallel(..., replicated=True)"
+        )
+    (tokens, hidden), top_k = x.shape, ids.shape[1]
+    ids = ids.clamp(-1, shard.num_experts).int()
+    needs = _needs(ids, shard.num_experts, ranks.cut.size)
+    row_to_token = needs.nonzero()[:, 1]  # rows leave, and come back, in order of rank
+    sent, received = _agree_on_sizes(ranks, needs.sum(1), top_k, x.dtype)
+
+    packed = x.new_empty((tokens, token_bytes(hidden, top_k, x.dtype)), dtype=torch.uint8)
+    for field, values in zip(_fields(packed, hidden, top_k, x.dtype), (x, ids, weights), strict=True):
+        field.copy_(values)
+    arrived = ranks.exchange(packed.index_select(0, row_to_token), sent, received)
+    tune_for_arrivals(shard, top_k)
+    rows = ranks.exchange(shard(*_fields(arrived, hidden, top_k, x.dtype)), received, sent)
+
+    if not len(rows):
+        return x.new_zeros(x.shape)
+    trips = needs.sum(0)
+    return functional.embedding_bag(row_to_token.argsort(stable=True), rows, trips.cumsum(0) - trips, mode="sum")
+
+
+def share_of_tokens(experts: int, held: int, top_k: int) -> float:
+    """The chance that a token needs a rank that holds `held` of the experts, if it picks `top_k` of them at random."""
+    missed = 1.0
+    for taken in range(min(top_k, experts)):
+        missed *= max(0, experts - held - taken) / (experts - taken)
+    return 1 - missed
+
+
+def tune_for_arrivals(shard: ExpertsShard, top_k: int) -> None:
+    """Every token that arrives names an expert of this shard, as if there were fewer others. Tiles depend on that."""
+    routed, held = shard._whole.routed_experts, len(shard.expert_range)
+    if shard.local is not None and held < shard.num_experts:
+        total = max(held, round(routed * share_of_tokens(routed, held, top_k)))
+        if shard.local.total_experts != total:
+            shard.local.total_experts = total
+
+
+def token_bytes(hidden: int, top_k: int, dtype: torch.dtype) -> int:
+    """A token on its way out: x, int32 ids and float32 weights, padded so that the kernels can read x in place."""
+    return -(-(hidden * dtype.itemsize + 8 * top_k) // 16) * 16
+
+
+def _needs(ids: torch.Tensor, experts: int, size: int) -> torch.Tensor:
+    """Bool [ranks, T]: the token names an expert of that rank."""
+    edges = ids.new_tensor([*(Cut(rank, size).of(experts).start for rank in range(size)), experts])[:, None, None]
+    return ((edges[:-1] <= ids) & (ids < edges[1:])).any(-1)
+
+
+def _agree_on_sizes(ranks: Ranks, counts: torch.Tensor, top_k: int, dtype: torch.dtype) -> tuple[list[int], list[int]]:
+    """How many rows go to each rank and come from each. All ranks raise if two would lay out a row differently."""
+    sent, ones = counts.tolist(), [1] * len(counts)
+    headers = counts.new_tensor([(count, top_k, FLOATS.index(dtype)) for count in sent])
+    received, top_ks, dtypes = ranks.exchange(headers, ones, ones).T.tolist()
+    calls = [f"top-{k} and {FLOATS[index]}" for k, index in zip(top_ks, dtypes, strict=True)]
+    for member, call in zip(ranks.members, calls, strict=True):
+        if call != calls[0]:
+            raise ValueError(
+                "all ranks, even one with no tokens, must call with the same top-k and dtype: "
+                f"rank {ranks.members[0]} has {calls[0]}, and rank {member} has {call}"
+            )
+    return sent, received
+
+
+def _fields(tokens: torch.Tensor, hidden: int, top_k: int, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+    """Views of x, ids and weights in rows of bytes."""
+    x, ids, weights, _ = tokens.tensor_split([hidden * dtype.itemsize + 4 * top_k * n for n in range(3)], 1)
+    return x.view(dtype), ids.view(torch.int32), weights.view(torch.float32)
