@@ -38,7 +38,7 @@ def test_nccl_in_a_cuda_graph_whose_routing_changes(mesh, batch_invariant):
     for name, split in CAPTURABLE.items():
         layer, call, graph = split(whole, mesh), batch(SMALL, 4, "cuda"), torch.cuda.CUDAGraph()
         layer(*call)
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph):
             out = layer(*call)
         for seed in range(1, 4):
             for tensor, fresh in zip(call, batch(SMALL, 4, "cuda", seed=seed), strict=True):
