@@ -7,9 +7,11 @@ python -m tools.compile_check --all    every tile, with every way of decoding an
 import argparse
 import multiprocessing
 import os
+import pkgutil
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib import import_module
 from itertools import product
 from typing import NamedTuple
 
@@ -18,16 +20,19 @@ import triton
 
 from nibblemoe.formats.activation import ACTIVATIONS, Activation
 from nibblemoe.kernels.gpu.experts import meta_launches, possible_launches
-from nibblemoe.kernels.gpu.launch import Launch, compile_launch
+from nibblemoe.kernels.gpu.launch import Gpu, Launch, compile_launch
 from nibblemoe.kernels.plan import OLDEST_FP8_ARCH, Direct, Gemv, Plan
-from nibblemoe.kernels.records import RecordLayout
 from nibblemoe.kernels.spec import LayerSpec
 from nibblemoe.measure.shapes import SHAPES
+from tools import cases as families
 from tools import sass
-from tools.tiles import covering_plans, most_top_k
+from tools.tiles import covering_plans, most_top_k, packed_on_meta
 
 # The most shared memory that one program can have, in bytes.
 SHARED_LIMITS = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
+
+
+FAMILIES = ["experts", *(module.name for module in pkgutil.iter_modules(families.__path__))]
 
 
 class Case(NamedTuple):
@@ -77,7 +82,7 @@ def distinct_launches(cases: list[Case], arch: int) -> list[Launch]:
     found = {}
     for layer, top_k, dtype, biased, plan in cases:
         layer = layer if arch >= OLDEST_FP8_ARCH else replace(layer, precision="w4a16")
-        up, down = (RecordLayout(side, torch.device("meta")).allocate(biased) for side in (layer.up, layer.down))
+        up, down = (packed_on_meta(side, biased, layer.native) for side in (layer.up, layer.down))
         dtypes = (dtype, torch.int64, dtype) if biased else (dtype, torch.int32, torch.float32)
         if plan is not None:
             launches = meta_launches(layer, up, down, top_k, dtypes, plan, arch)
@@ -88,6 +93,14 @@ def distinct_launches(cases: list[Case], arch: int) -> list[Launch]:
             ]
         found |= {launch.variant(): launch for launch in launches}
     return list(found.values())
+
+
+def family_launches(family: str, arch: int, everything: bool) -> list[Launch]:
+    """Those of the fused layer, or of a module in `tools.cases`."""
+    if family == "experts":
+        return distinct_launches(list(all_cases() if everything else covering_cases()), arch)
+    listed = import_module(f"{families.__name__}.{family}").launches(Gpu(arch, 132), everything)
+    return list({launch.variant(): launch for launch in listed}.values())
 
 
 def faults(launch: Launch, arch: int) -> list[str]:
@@ -112,7 +125,9 @@ def _check(index: int) -> list[str]:
     try:
         found = faults(launch, arch)
     except Exception as error:
-        found = [f"does not compile: {error}"]
+        while isinstance(error.__cause__, triton.CompilationError):  # to the innermost call
+            error = error.__cause__
+        found = ["does not compile:\n" + "\n".join(str(error).splitlines()[-4:])]
     return [f"sm_{arch} {launch.kernel.__name__} {types} {launch.constants}: {fault}" for fault in found]
 
 
@@ -120,10 +135,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--all", action="store_true")
     parser.add_argument("--arch", type=int, nargs="+", choices=SHARED_LIMITS, default=list(SHARED_LIMITS))
+    parser.add_argument("--family", nargs="+", choices=FAMILIES, default=FAMILIES)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     options = parser.parse_args()
-    cases = list(all_cases() if options.all else covering_cases())
-    _jobs.extend((launch, arch) for arch in options.arch for launch in distinct_launches(cases, arch))
+    for arch, family in product(options.arch, options.family):
+        _jobs.extend((launch, arch) for launch in family_launches(family, arch, options.all))
     failed = 0
     with multiprocessing.get_context("fork").Pool(options.jobs) as pool:
         for lines in pool.imap_unordered(_check, range(len(_jobs))):

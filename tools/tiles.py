@@ -4,9 +4,13 @@ from collections.abc import Iterator
 from dataclasses import astuple
 from itertools import cycle, product
 
+import torch
+
 from nibblemoe.formats.activation import Activation
 from nibblemoe.kernels import plan
-from nibblemoe.kernels.spec import LayerSpec
+from nibblemoe.kernels.blocks import BlockLayout
+from nibblemoe.kernels.records import RecordLayout
+from nibblemoe.kernels.spec import Geometry, LayerSpec, LinearSpec, Packed
 
 _SIZES = 64, 512, 1024, 1088, 1536, 2048, 2112, 2880, 4096, 4160, 7168, 8256, 14336, 14400
 _TOKENS = 1, 2, 4, 8, 16, 32, 64, 128, 256, 1024
@@ -38,3 +42,16 @@ def covering_plans() -> list[plan.Plan]:
 
 def most_top_k(chosen: plan.Plan) -> int:
     return plan.MAX_TOP_K // chosen.down.split if isinstance(chosen, plan.Direct) else plan.MAX_TOP_K
+
+
+def linear_streams() -> list[plan.Stream]:
+    layers = (
+        LinearSpec("nvfp4", 1, rows, columns, False) for rows, columns in product((*_SIZES, 10**5), (128, 256, *_SIZES))
+    )
+    found = {plan.linear(layer, tokens, plan.HOPPER, 132, False) for layer in layers for tokens in _TOKENS}
+    return sorted((each for each in found if isinstance(each, plan.Stream)), key=astuple)
+
+
+def packed_on_meta(geometry: Geometry, biased: bool, native: bool = False) -> Packed:
+    packed = (BlockLayout if native else RecordLayout)(geometry, torch.device("meta")).allocate(biased)
+    return packed._replace(input_scales=packed.factors)

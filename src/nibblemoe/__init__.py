@@ -1,8 +1,9 @@
 """Exact and fast 4-bit mixture-of-experts inference for PyTorch."""
 
-from nibblemoe import reference
+from nibblemoe import ops, parallel, reference
 from nibblemoe.checkpoint import CheckpointError, load_experts
 from nibblemoe.formats import Fp4Tensor, quantize
+from nibblemoe.integrations import load_model
 from nibblemoe.layers import Fp4Experts, Fp4GroupedLinear, Fp4Linear
 
 __version__ = "0.1.0"

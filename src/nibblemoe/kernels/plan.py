@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from nibblemoe.kernels.records import GROUP_ROWS, STEP_COLUMNS, padded
-from nibblemoe.kernels.spec import LayerSpec
+from nibblemoe.kernels.spec import LayerSpec, LinearSpec
 
 MAX_TOP_K = 16
 OLDEST_ARCH = 80
@@ -21,6 +22,7 @@ _GEMV_PAIRS = 10  # up to which streaming beats staging
 _FP8_PAIRS = 48  # from which FP8 gains on large experts, and loses under 5% on small ones
 _NARROW_WGMMA_PAIRS = 64  # up to which a deeper ring gains more than wider tiles do
 _REPEATED_WEIGHTS = 16_000_000  # reading these again takes as long as a sort and a combine
+_STREAMED_GROUPS = 512  # of a linear layer, over all its tiles of tokens, up to which streaming beats staging
 _RESIDENT_WARPS = {1: 4800, 2: 3500}  # of a streaming kernel with two tiles a warp, by its depth
 
 
@@ -83,7 +85,26 @@ class Mma:
         return Tiling(self.width, self.width)
 
 
-Plan = Direct | Gemv | Wgmma | Mma
+@dataclass(frozen=True)
+class Native:
+    """Block-scaled tensor cores."""
+
+    width: int
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling(self.width, self.width)
+
+
+Plan = Direct | Gemv | Wgmma | Mma | Native
+
+
+class Tiled(NamedTuple):
+    """A large-batch kernel under a linear layer, and the tokens of a tile."""
+
+    kernel: Wgmma | Mma | Native
+    width: int
+
 
 NARROW_WGMMA = Wgmma((16, 32, 64, 96), 10, spare_shifts=True)
 WIDE_WGMMA = Wgmma((16, 32, 64, 96, 128, 160), 7)
@@ -92,11 +113,14 @@ FP8_WGMMA = Wgmma(WIDE_WGMMA.widths, 11, fp8=True)
 
 def choose(layer: LayerSpec, tokens: int, top_k: int, arch: int, fp16: bool) -> Plan:
     pairs = tokens * top_k
+    if layer.native:
+        return Native(NATIVE_WIDTHS[layer.batch_invariant or pairs > NATIVE_WIDTHS[0] * layer.routed_experts])
     if layer.batch_invariant or pairs > _GEMV_PAIRS * layer.routed_experts:
         return large(layer, tokens, top_k, arch, fp16)
     # Pairs that name an earlier pair's expert, on average, among those that this layer holds.
     repeats = pairs * (pairs - top_k) * layer.experts / (2 * layer.routed_experts**2)
-    if repeats * (layer.up.matrices + 1) * layer.hidden * layer.inner <= _REPEATED_WEIGHTS:
+    repeated = repeats * (layer.up.matrices + 1) * layer.hidden * layer.inner
+    if repeated <= _REPEATED_WEIGHTS and layer.precision != "w4a4":  # which rounds its rows in sorted order
         return direct(layer, tokens, top_k)
     return gemv(layer, tokens, top_k)
 
@@ -111,7 +135,7 @@ def uses_fp8(layer: LayerSpec, tokens: int, top_k: int) -> bool:
 def large(layer: LayerSpec, tokens: int, top_k: int, arch: int, fp16: bool) -> Wgmma | Mma:
     """Wide weights meet float16 tokens in two passes over registers, which only mma.sync can make."""
     fp8 = uses_fp8(layer, tokens, top_k)
-    if arch != HOPPER or layer.portable or (fp16 and layer.wide_up):
+    if arch != HOPPER or layer.portable or (fp16 and layer.wide_up and layer.precision != "w4a4"):
         return Mma(fp8=fp8)
     if fp8:
         return FP8_WGMMA
@@ -185,3 +209,39 @@ def largest_threshold(layer: LayerSpec, top_k: int) -> int:
 def tokens_at_once(layer: LayerSpec, top_k: int) -> int:
     """Longer batches run in parts, which bounds the scratch memory and keeps offsets into it within 32 bits."""
     return max(1, min(1 << 16, (1 << 30) // max(padded(layer.hidden), padded(layer.inner))) // top_k)
+
+
+def linear(layer: LinearSpec, tokens: int, arch: int, processors: int, fp16: bool) -> Stream | Tiled:
+    if layer.native:
+        width = NATIVE_WIDTHS[tokens > NATIVE_WIDTHS[0]]
+        return Tiled(Native(width), width)
+    groups, steps = layer.groups * padded(layer.rows) // GROUP_ROWS, padded(layer.columns) // STEP_COLUMNS
+    passes = -(-tokens // 16)
+    if passes == 1 or passes * groups <= _STREAMED_GROUPS:
+        return _linear_stream(passes * groups, steps, 8 if tokens <= 8 else 16)
+    if arch != HOPPER or layer.portable or (fp16 and layer.wide and layer.precision != "w4a4"):
+        return Tiled(Mma(), Mma().width)
+
+    def duration(width: int) -> int:
+        """Waves of items, each of which decodes its weights in the time that it multiplies some 48 tokens."""
+        items = -(-tokens // width) * layer.groups * -(-layer.rows // 256)
+        return -(-items // processors) * (width + 48)
+
+    width = min(WIDE_WGMMA.widths, key=duration)
+    return Tiled(NARROW_WGMMA if width in NARROW_WGMMA.widths else WIDE_WGMMA, width)
+
+
+def _linear_stream(groups: int, steps: int, width: int) -> Stream:
+    split = _power_of_two(min(_RESIDENT_WARPS[2] // groups, steps // 2, 8))
+    return Stream(split, 1 if 4 * split * groups <= _RESIDENT_WARPS[2] else 2, 2, width)
+
+
+def linear_tokens_at_once(layer: LinearSpec) -> int:
+    return max(1, min(1 << 18, (1 << 30) // max(padded(layer.rows), padded(layer.columns))) // layer.groups)
+
+
+def canonical_stream(columns: int) -> Stream:
+    """For weights that are not repacked, in steps of 128 columns. It depends on K alone, as the order of sums does."""
+    steps = -(-columns // 128)
+    depth = 2 if steps >= 8 else 1
+    return Stream(_power_of_two(min(steps // depth, 8)), 2, depth)

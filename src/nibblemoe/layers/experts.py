@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from nibblemoe.formats import Fp4Tensor
 from nibblemoe.formats.activation import Activation
+from nibblemoe.kernels.plan import NATIVE_WIDTHS
 from nibblemoe.kernels.spec import LayerSpec
 from nibblemoe.layers import native, stored_form
 from nibblemoe.layers.calibration import scale_for
@@ -210,8 +211,8 @@ class Fp4Experts(PackedModule):
             last = self.num_experts - 1
             stages, ids = self._stages(last, "w4a4"), x.new_zeros((len(x), 1), dtype=torch.int32)
             weights = torch.ones_like(ids, dtype=torch.float32)
-            # Pairs that go nowhere, so that the tile is as wide as if every expert had this many.
-            idle = (0, 0, 0, len(x) * min(self._spec.routed_experts - 1, 64))
+            # Pairs that go nowhere, to make a batch that takes the wide tile.
+            idle = 0, 0, 0, (len(x) > NATIVE_WIDTHS[0]) * NATIVE_WIDTHS[0] * self._spec.routed_experts
             call = functional.pad(x, idle), functional.pad(ids + last, idle, value=-1), functional.pad(weights, idle)
             inner = self._activations(*call)[: len(x)]
             yield inner, stages.activations(x, ids, weights)

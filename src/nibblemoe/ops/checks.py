@@ -30,6 +30,12 @@ def check_dtype(name: str, value: torch.Tensor, dtypes: Sequence[torch.dtype]) -
         raise TypeError(f"{name} must be {', '.join(others) + ' or ' if others else ''}{last}, got {value.dtype}")
 
 
+def as_bytes(name: str, value: torch.Tensor, *dtypes: torch.dtype) -> torch.Tensor:
+    """A uint8 tensor, or one of these one-byte dtypes viewed as that. Ops take bytes, which every compiler handles."""
+    check_dtype(name, value, (torch.uint8, *dtypes))
+    return value if value.dtype == torch.uint8 else value.view(torch.uint8)
+
+
 def check_activations(name: str, dtype: torch.dtype, on_gpu: bool) -> None:
     if dtype not in (HALVES if on_gpu else FLOATS):
         raise TypeError(f"{name} must be bfloat16 or float16, or float32 on the CPU, got {dtype}")

@@ -29,7 +29,7 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Ca
     returns = not schema.endswith("()")
 
     def call(*arguments: Any) -> Any:
-        if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in arguments):
+        if torch.is_grad_enabled() and any(isinstance(each, torch.Tensor) and each.requires_grad for each in arguments):
             if returns and not torch.compiler.is_compiling():  # the compiler would trace the backward pass, used or not
                 return _NoBackward.apply(op, *arguments)
             return op(*(value.detach() if isinstance(value, torch.Tensor) else value for value in arguments))

@@ -6,7 +6,7 @@ import torch
 
 from nibblemoe.kernels import plan as plans
 from nibblemoe.kernels.gpu.fp8 import round_rows
-from nibblemoe.kernels.gpu.launch import Launch, Launcher, launcher
+from nibblemoe.kernels.gpu.launch import Launch, Launcher, aligned, launcher
 from nibblemoe.kernels.gpu.schedule import Call, launches
 from nibblemoe.kernels.spec import LayerSpec, Packed
 
@@ -29,15 +29,18 @@ def run_experts(
 def activations(
     layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed, down: Packed
 ) -> torch.Tensor:
-    """For checks: what a call that runs in FP8 leaves between its products, [T, k, I], before that is rounded."""
-    found = []
+    """For checks: what a call that rounds its products' inputs leaves between its products, [T, k, I], before that is rounded."""
+    found = [x.new_empty((0, layer.inner), dtype=torch.bfloat16)]
     with torch.cuda.device(x.device):
         gpu = launcher(x.get_device())
         for part in _parts(Call(layer, x, ids, weights, up, down, x.new_empty(x.shape)), gpu):
             gpu.run(part)
-            rows, places = [launch for launch in part if launch.kernel is round_rows][-1].arguments[:2]
+            rounding = part[-3]
+            rows, places = rounding.arguments[0], rounding.arguments[rounding.kernel.arg_names.index("places")]
             stored = rows[places].where(places[:, None] >= 0, 0)
-            found.append(stored.view(len(places), -1, 8, 4, 2).transpose(2, 3).flatten(1)[:, : layer.inner])
+            if rounding.kernel is round_rows or rounding.constants[0].was_permuted:
+                stored = stored.view(len(places), -1, 8, 4, 2).transpose(2, 3).flatten(1)
+            found.append(stored[:, : layer.inner])
     return torch.cat(found).unflatten(0, ids.shape)
 
 
@@ -50,15 +53,8 @@ def _parts(call: Call, gpu: Launcher) -> Iterator[list[Launch]]:
     whole, most = (x, ids, weights, out), plans.tokens_at_once(layer, top_k)
     parts = [whole] if tokens <= most else zip(*(t.tensor_split(-(-tokens // most)) for t in whole), strict=True)
     for rows, chosen, chosen_weights, target in parts:
-        part = Call(layer, _aligned(rows), chosen.contiguous(), chosen_weights.contiguous(), up, down, target)
+        part = Call(layer, aligned(rows), chosen.contiguous(), chosen_weights.contiguous(), up, down, target)
         yield launches(part, plan, gpu.arch, gpu.processors)
-
-
-def _aligned(x: torch.Tensor) -> torch.Tensor:
-    row_stride, column_stride = x.stride()
-    if column_stride != 1 or row_stride % 8 or row_stride >> 34 or x.data_ptr() % 16:
-        return x.new_empty(x.shape).copy_(x)
-    return x
 
 
 def warm_up(

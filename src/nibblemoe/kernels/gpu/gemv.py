@@ -13,13 +13,13 @@ from nibblemoe.kernels.gpu.sort import read_tile
 
 
 @gluon.constexpr_function
-def _sums_layout(warps: int) -> gl.NVMMADistributedLayout:
+def sums_layout(warps: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([2, 0], [warps, 1, 1], [1, 16, 8])
 
 
 @gluon.constexpr_function
 def _x_layout(warps: int) -> gl.DotOperandLayout:
-    return gl.DotOperandLayout(1, _sums_layout(warps), 16)
+    return gl.DotOperandLayout(1, sums_layout(warps), 16)
 
 
 @gluon.constexpr_function
@@ -28,7 +28,7 @@ def _lanes(warps: int, depth: int, words: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def _axes(A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, layout: gl.constexpr) -> gl.tuple:
+def axes(A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, layout: gl.constexpr) -> gl.tuple:
     return (
         gl.arange(0, A, gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None][:, :, None],
         gl.arange(0, B, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :][:, :, None],
@@ -47,7 +47,7 @@ def _per_warp(values: gl.tensor, like: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _warps() -> gl.tensor:
     W: gl.constexpr = gl.num_warps()
-    return gl.arange(0, W, gl.SliceLayout(1, gl.SliceLayout(2, _sums_layout(W))))
+    return gl.arange(0, W, gl.SliceLayout(1, gl.SliceLayout(2, sums_layout(W))))
 
 
 @gluon.jit
@@ -73,10 +73,10 @@ def _first_weights(
     first = _warps() % S.split * S.depth
     record = ((expert.to(gl.int64) * (ROWS // 32) + group) * STEPS + first) * P.record
     left = gl.where(live, STEPS - first, 0)
-    _, step, word = _axes(W, S.depth, 128, _lanes(W, S.depth, 4))
+    _, step, word = axes(W, S.depth, 128, _lanes(W, S.depth, 4))
     words = weights + _per_warp(record, step) + (step * P.record + tile % 2 * 128 + word)
     words_left = _per_warp(left, step) - step
-    _, step, lane = _axes(W, S.depth, 32, _lanes(W, S.depth, 1))
+    _, step, lane = axes(W, S.depth, 32, _lanes(W, S.depth, 1))
     scales = weights + _per_warp(record, step) + (step * P.record + CODE_WORDS + lane // P.lanes_per_scale)
     scales_left = _per_warp(left, step) - step
     return words, words_left, scales, scales_left, _load_weights(words, words_left > 0, scales, scales_left > 0, S)
@@ -90,12 +90,12 @@ def _multiply(
     W: gl.constexpr = gl.num_warps()
     STRIDE: gl.constexpr = S.split * S.depth
     words, words_left, scales, scales_left, loaded = stream
-    warp, column, _ = _axes(W, 64 * S.depth, x_live.shape[2], _x_layout(W))
+    warp, column, _ = axes(W, 64 * S.depth, x_live.shape[2], _x_layout(W))
     column += warp % S.split * (64 * S.depth)
     x = x_rows + column
     sums: gl.tuple = ()
     for _tile in gl.static_range(gl.constexpr(S.tiles)):
-        sums += (gl.zeros([W, 16, x_live.shape[2]], gl.float32, _sums_layout(W)),)
+        sums += (gl.zeros([W, 16, x_live.shape[2]], gl.float32, sums_layout(W)),)
     for step in range(0, (K + 63) // 64, STRIDE):
         tokens = gl.load(x, x_live if K % (64 * STRIDE) == 0 else x_live & (column < K - 64 * step), 0.0)
         x += 64 * STRIDE
@@ -109,12 +109,12 @@ def _multiply(
                 tile if S.tiles == 2 else gl.program_id(0) % 2, tokens.dtype, P,
             )  # fmt: skip
             a = a.reshape(W, S.depth, 8, 4, 2, 16).permute(0, 4, 2, 1, 3, 5).reshape(W, 16, 64 * S.depth)
-            a = gl.convert_layout(a, gl.DotOperandLayout(0, _sums_layout(W), 16), assert_trivial=True)
+            a = gl.convert_layout(a, gl.DotOperandLayout(0, sums_layout(W), 16), assert_trivial=True)
             updated += (mma(a, tokens, sums[tile]),)
         sums, loaded = updated, following
     if S.tiles == 2:
         both = gl.join(sums[0], sums[1]).permute(0, 3, 1, 2).reshape(W, 32, x_live.shape[2])
-        return gl.convert_layout(both, _sums_layout(W), assert_trivial=True)
+        return gl.convert_layout(both, sums_layout(W), assert_trivial=True)
     else:
         return sums[0]
 
@@ -151,7 +151,7 @@ def direct_up(
         if routing_weights is not None:
             weight = gl.load(routing_weights + pair).to(gl.float32)
             factor = factor[0] * weight, factor[1] * weight
-        _, _, lane = _axes(W, 64, S.width, _x_layout(W))
+        _, _, lane = axes(W, 64, S.width, _x_layout(W))
         x_rows = x + (pair // top_k).to(gl.int64) * x_stride_8 * 8 + lane * 0
         sums = gl.sum(_multiply(stream, x_rows, lane == 0, K, P, S), 0)
         values = finish(sums, factor, None, bias, expert * ROWS + gl.program_id(0) * 16 * S.tiles, P)
@@ -180,12 +180,12 @@ def direct_down(
     if routing_weights is not None:
         weight = gl.load(routing_weights + pair, live, 0.0, cache_modifier=".cg").to(gl.float32)
     chain.wait(CHAINED, LAST=True)
-    _, _, lane = _axes(W, 64, S.width, _x_layout(W))
+    _, _, lane = axes(W, 64, S.width, _x_layout(W))
     x_rows = h + _per_warp(pair * K, lane) + lane * 0
     sums = _multiply(stream, x_rows, (lane == 0) & _per_warp(live, lane), K, P, S)
     sums *= _per_warp(factor, sums)
     if bias is not None:
-        warp, row, _ = _axes(W, 16 * S.tiles, 8, _sums_layout(W))
+        warp, row, _ = axes(W, 16 * S.tiles, 8, sums_layout(W))
         row += _per_warp(expert, sums) * ROWS + gl.program_id(0) * 16 * S.tiles
         sums += gl.load(bias + row, _per_warp(live, sums) & (warp % S.split == 0), 0.0)
     if routing_weights is not None:
@@ -224,7 +224,7 @@ def _multiply_tile(
 ) -> None:  # fmt: skip
     W: gl.constexpr = gl.num_warps()
     factor = load_factors(factors, expert, P)
-    _, _, lane = _axes(W, 64, WIDTH, _x_layout(W))
+    _, _, lane = axes(W, 64, WIDTH, _x_layout(W))
     token = first + lane if sources is None else gl.load(sources + first + lane, lane < pairs, 0)
     sums = _multiply(stream, x + token.to(gl.int64) * x_stride_8 * 8, lane < pairs, K, P, S)
     if S.groups == 1:
@@ -236,3 +236,29 @@ def _multiply_tile(
     values = finish(sums, factor, weight, bias, expert * ROWS + gl.program_id(0) * sums.shape[0], P)
     column, place = _outputs(values, P)
     gl.store(out + (first + place) * (ROWS // P.matrices) + column, values, place < pairs)
+
+
+@gluon.jit
+def linear_gemv(
+    x: gl.tensor, weights: gl.tensor, factors: gl.tensor, bias: gl.tensor, input_factors: gl.tensor, out: gl.tensor,
+    tokens: gl.tensor, N: gl.tensor, x_stride_8: gl.tensor, group_stride_8: gl.tensor,
+    ROWS: gl.constexpr, K: gl.constexpr, P: gl.constexpr, S: gl.constexpr, CHAINED: gl.constexpr,
+) -> None:  # fmt: skip
+    """x [T, G, K] to out [T, G, N], on a grid of rows by tiles of tokens by groups. `input_factors` is [G, T]."""
+    W: gl.constexpr = gl.num_warps()
+    first, group = gl.program_id(1) * S.width, gl.program_id(2)
+    if input_factors is None:
+        chain.wait(CHAINED, LAST=True)
+    stream = _first_weights(weights, _warps() * 0 + group, _warps() >= 0, ROWS, K, P, S)
+    factor = load_factors(factors, group, P)
+    if input_factors is not None:
+        chain.wait(CHAINED, LAST=True)
+    _, _, lane = axes(W, 64, S.width, _x_layout(W))
+    x_rows = x + ((first + lane).to(gl.int64) * x_stride_8 + group.to(gl.int64) * group_stride_8) * 8
+    sums = gl.sum(_multiply(stream, x_rows, lane < tokens - first, K, P, S), 0)
+    token = first + gl.arange(0, S.width, gl.SliceLayout(0, sums.type.layout))
+    weight = None if input_factors is None else gl.load(input_factors + group * tokens + token, token < tokens, 0.0)
+    values = finish(sums, factor, weight, bias, group * ROWS + gl.program_id(0) * 16 * S.tiles, P)
+    column, place = _outputs(values, P)
+    live = (place < tokens - first) & (column < N)
+    gl.store(out + ((first + place) * gl.num_programs(2) + group) * N + column, values, live)

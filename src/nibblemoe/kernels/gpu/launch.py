@@ -21,6 +21,7 @@ from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime import driver
 from triton.runtime.jit import JITCallable
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nibblemoe.kernels.plan import OLDEST_ARCH
 
@@ -90,6 +91,8 @@ def compile_launch(launch: Launch, arch: int) -> Any:
             constants[name] = None
         elif isinstance(argument, int | float):
             signature[name] = "i32" if isinstance(argument, int) else "fp32"
+        elif isinstance(argument, TensorDescriptor):
+            signature[name] = f"tensordesc<{_POINTERS[argument.base.dtype][1:]}{list(argument.block_shape)}>"
         else:
             signature[name] = _POINTERS[argument.dtype]
             if name not in _UNALIGNED + launch.unaligned:
@@ -160,6 +163,19 @@ class Launcher:
 
 
 launcher = cache(Launcher)
+
+
+def dense(x: torch.Tensor) -> torch.Tensor:
+    """x, or a copy of it if it is not contiguous from a multiple of 16 bytes."""
+    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.new_empty(x.shape).copy_(x)
+
+
+def aligned(x: torch.Tensor) -> torch.Tensor:
+    """x, or a copy of it if its rows are not runs that start at multiples of 16 bytes. Strides / 8 then fit 32 bits."""
+    *strides, last = x.stride()
+    if last != 1 or x.data_ptr() % 16 or any(stride % 8 or stride >> 34 for stride in strides):
+        return x.new_empty(x.shape).copy_(x)
+    return x
 
 
 def run(schedule: Callable[..., list[Launch]], first: torch.Tensor, *arguments: Any) -> None:

@@ -1,7 +1,7 @@
 """The launches and the scratch memory of each plan.
 
     direct   up, then down with the combine inside it
-    sorted   sort, up, down, combine; in FP8, each product's input is rounded just before it
+    sorted   sort, up, down, combine; in FP8 and in w4a4, each product's input is rounded just before it
 
 Values between the kernels are bfloat16 whatever the input is, since float16 would overflow on ordinary models.
 """
@@ -14,12 +14,13 @@ from typing import NamedTuple
 
 import torch
 
-from nibblemoe.kernels.gpu import combine, fp8, gemv, mma, sort, wgmma
-from nibblemoe.kernels.gpu.launch import Launch, has_dependent_launch
+from nibblemoe.kernels.gpu import combine, fp8, gemv, inputs, sort
+from nibblemoe.kernels.gpu.launch import Gpu, Launch
 from nibblemoe.kernels.gpu.product import Product
+from nibblemoe.kernels.gpu.products import Input, Side, allocate_input, product_launch
 from nibblemoe.kernels.gpu.tokens import copy_pieces
-from nibblemoe.kernels.plan import Direct, Gemv, Mma, Plan, Wgmma
-from nibblemoe.kernels.records import GROUP_ROWS, STEP_COLUMNS, padded
+from nibblemoe.kernels.plan import Direct, Gemv, Mma, Native, Plan, Wgmma
+from nibblemoe.kernels.records import padded
 from nibblemoe.kernels.spec import LayerSpec, Packed
 
 
@@ -35,14 +36,6 @@ class Call(NamedTuple):
     out: torch.Tensor
 
 
-class _Side(NamedTuple):
-    """One of the two products, in padded sizes."""
-
-    product: Product
-    rows: int
-    columns: int
-
-
 class _Order(NamedTuple):
     """What the sort writes."""
 
@@ -53,25 +46,17 @@ class _Order(NamedTuple):
     x_copy: torch.Tensor | None
 
 
-class _Input(NamedTuple):
-    """A product's rows, the row of each place unless they are in sorted order, and any factor of each place."""
-
-    rows: torch.Tensor
-    sources: torch.Tensor | None = None
-    weights: torch.Tensor | None = None
-
-
 def launches(call: Call, plan: Plan, arch: int, processors: int) -> list[Launch]:
     """Allocate the call's scratch memory and list its launches."""
-    chained = has_dependent_launch(arch)
-    return _direct(call, plan, chained) if isinstance(plan, Direct) else _sorted(call, plan, chained, processors)
+    gpu = Gpu(arch, processors)
+    return _direct(call, plan, gpu.chained) if isinstance(plan, Direct) else _sorted(call, plan, gpu)
 
 
 @lru_cache(maxsize=1024)
-def _sides(layer: LayerSpec) -> tuple[_Side, _Side]:
+def _sides(layer: LayerSpec) -> tuple[Side, Side]:
     block, hidden, inner = layer.up.format.block, padded(layer.hidden), padded(layer.inner)
-    up = _Side(Product(block, layer.wide_up, layer.gated, layer.activation), inner * layer.up.matrices, hidden)
-    return up, _Side(Product(block, layer.wide_down, False, None), hidden, inner)
+    up = Side(Product(block, layer.wide_up, layer.gated, layer.activation), inner * layer.up.matrices, layer.hidden)
+    return up, Side(Product(block, layer.wide_down, False, None), hidden, inner)
 
 
 def _direct(call: Call, plan: Direct, chained: bool) -> list[Launch]:
@@ -97,22 +82,25 @@ def _direct(call: Call, plan: Direct, chained: bool) -> list[Launch]:
     ]
 
 
-def _sorted(call: Call, plan: Gemv | Wgmma | Mma, chained: bool, processors: int) -> list[Launch]:
-    rounds = not isinstance(plan, Gemv) and plan.fp8
-    sorting, order = _sort(call, plan, not isinstance(plan, Gemv) and not rounds, chained)
+def _sorted(call: Call, plan: Gemv | Wgmma | Mma | Native, gpu: Gpu) -> list[Launch]:
+    to_fp4, to_fp8 = call.layer.precision == "w4a4", isinstance(plan, Wgmma | Mma) and plan.fp8
+    sorting, order = _sort(call, plan, not (isinstance(plan, Gemv) or to_fp4 or to_fp8), gpu.chained)
     result = [sorting]
-    given = _Input(call.x if order.x_copy is None else order.x_copy, order.sources, order.input_weights)
+    given = Input(call.x if order.x_copy is None else order.x_copy, order.sources, order.input_weights)
     for side, packed in zip(_sides(call.layer), (call.up, call.down), strict=True):
-        if rounds:
-            rounding, given = _round(given, order.places, chained)
+        if to_fp4:
+            rounding, given = _round_to_fp4(call, side, packed, given, order.places, plan, gpu.chained)
+            result.append(rounding)
+        elif to_fp8:
+            rounding, given = _round_to_fp8(given, order.places, gpu.chained)
             result.append(rounding)
         out = call.x.new_empty((call.ids.numel(), side.rows // side.product.matrices), dtype=torch.bfloat16)
-        result.append(_product(side, packed, given, order.tiles, out, plan, chained, processors))
-        given = _Input(out)
-    return [*result, _combine(call, given.rows, order.places, chained)]
+        result.append(product_launch(gpu, side, packed, given, order.tiles, out, plan))
+        given = Input(out)
+    return [*result, _combine(call, given.rows, order.places, gpu.chained)]
 
 
-def _sort(call: Call, plan: Gemv | Wgmma | Mma, copy_x: bool, chained: bool) -> tuple[Launch, _Order]:
+def _sort(call: Call, plan: Gemv | Wgmma | Mma | Native, copy_x: bool, chained: bool) -> tuple[Launch, _Order]:
     layer, x, ids = call.layer, call.x, call.ids
     (tokens, top_k), pairs, width = ids.shape, ids.numel(), padded(layer.hidden)
     capacity = min(pairs, layer.experts + pairs // plan.tiling.width)
@@ -124,13 +112,27 @@ def _sort(call: Call, plan: Gemv | Wgmma | Mma, copy_x: bool, chained: bool) -> 
         x.new_empty((tokens, width)) if copy_x else None,
     )
     programs = 1 + -(-pairs // sort.CHUNK.value) + (copy_pieces(tokens, width) if copy_x else 0)
-    inputs = ids, call.weights if layer.weight_on_input else None, x if copy_x else None
+    given = ids, call.weights if layer.weight_on_input else None, x if copy_x else None
     sizes = tokens, top_k, layer.experts, capacity, x.stride(0) // 8, layer.hidden // 16
     constants = max(sort.FEWEST_BINS, 1 << (layer.experts - 1).bit_length()), plan.tiling, chained
-    return Launch(sort.sort_pairs, (programs, 1, 1), sort.WARPS, (*inputs, *order, *sizes), constants), order
+    return Launch(sort.sort_pairs, (programs, 1, 1), sort.WARPS, (*given, *order, *sizes), constants), order
 
 
-def _round(given: _Input, places: torch.Tensor, chained: bool) -> tuple[Launch, _Input]:
+def _round_to_fp4(
+    call: Call, side: Side, packed: Packed, given: Input, places: torch.Tensor, plan: Gemv | Wgmma | Mma | Native,
+    chained: bool,
+) -> tuple[Launch, Input]:  # fmt: skip
+    """Each pair has a row of its own, since the scale is its expert's."""
+    is_sorted, pairs = given.sources is None, call.ids.numel()
+    form, rounded = allocate_input(call.x, pairs, side, plan, rounds=True)
+    form = replace(form, was_permuted=is_sorted and form.permuted)
+    sources = given.rows, call.ids, places, None if given.weights is None else call.weights, packed.input_scales
+    sizes = call.ids.shape[1], given.rows.stride(0) // 8
+    arguments = *sources, rounded.rows, rounded.scales, rounded.weights, *sizes
+    return Launch(inputs.pair_rows, (pairs, 1, 1), form.warps, arguments, (form, is_sorted, chained)), rounded
+
+
+def _round_to_fp8(given: Input, places: torch.Tensor, chained: bool) -> tuple[Launch, Input]:
     count, columns = given.rows.shape
     rounded = places.new_empty((count, padded(columns)), dtype=torch.float8_e4m3fn)
     scales = places.new_empty(places.shape, dtype=torch.float32)
@@ -139,28 +141,7 @@ def _round(given: _Input, places: torch.Tensor, chained: bool) -> tuple[Launch, 
     launch = Launch(
         fp8.round_rows, (-(-count // fp8.WARPS), 1, 1), fp8.WARPS, arguments, (given.sources is None, chained)
     )
-    return launch, _Input(rounded, given.sources, scales)
-
-
-def _product(
-    side: _Side, packed: Packed, given: _Input, tiles: torch.Tensor, out: torch.Tensor,
-    plan: Gemv | Wgmma | Mma, chained: bool, processors: int,
-) -> Launch:  # fmt: skip
-    tensors = given.rows, *packed[:3], given.sources, given.weights, tiles, out
-    groups, steps, capacity = side.rows // GROUP_ROWS, side.columns // STEP_COLUMNS, tiles.shape[0]
-    if isinstance(plan, Gemv):
-        stream = plan.down if given.sources is None else plan.up
-        grid = side.rows // (16 * stream.tiles * stream.groups), capacity, 1
-        constants = side.rows, given.rows.shape[1], side.product, stream, chained
-        return Launch(
-            gemv.sorted_gemv, grid, stream.split * stream.groups, (*tensors, given.rows.stride(0) // 8), constants
-        )
-    if isinstance(plan, Wgmma):
-        grid = min(processors, capacity * -(-groups // wgmma.GROUPS)), 1, 1
-        product = replace(side.product, spare_shifts=plan.spare_shifts)
-        return Launch(wgmma.wgmma_gemm, grid, wgmma.WARPS, (*tensors, groups, steps, capacity), (product, plan))
-    grid = -(-groups // mma.GROUPS), capacity, 1
-    return Launch(mma.mma_gemm, grid, mma.WARPS, (*tensors, groups, steps), (side.product, plan.width, chained))
+    return launch, Input(rounded, given.sources, scales)
 
 
 def _combine(call: Call, rows: torch.Tensor, places: torch.Tensor, chained: bool) -> Launch:

@@ -11,6 +11,7 @@ any order; no result depends on it, since a pair is a column of its own in each 
 The remaining programs copy x into the form that the large-batch kernels read.
 """
 
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -31,7 +32,7 @@ def read_tile(tiles: gl.tensor, index: gl.tensor, capacity: gl.tensor) -> gl.tup
     return unpack_tile(entry.to(gl.int32), (entry >> 32).to(gl.int32))
 
 
-@gluon.jit
+@triton.jit
 def unpack_tile(low: gl.tensor, high: gl.tensor) -> gl.tuple:
     return low >> 16, high, low & 0xFFFF
 

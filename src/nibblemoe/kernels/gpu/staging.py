@@ -127,7 +127,7 @@ def store_sums(
         weight = gl.load(input_weights + (first + (pair & 6)) + (pair & -7), (pair & -7) < pairs - (pair & 6), 0.0)
     warp = gl.arange(0, 128, gl.SliceLayout(1, sums.type.layout)) // 32
     first_row = (expert * groups + gl.minimum(group, groups - 1 - warp)) * 32  # rows past the end are not stored
-    values = finish(sums, factors, weight, bias, first_row, P).to(gl.bfloat16)
+    values = finish(sums, factors, weight, bias, first_row, P).to(out.dtype.element_ty)
     values = values.reshape(4, EACH, 8, WIDTH).permute(3, 0, 2, 1).reshape(WIDTH, 32 * EACH)
     values = gl.convert_layout(values, _output_layout(WIDTH, EACH), assert_trivial=True)
     place, column = axes(WIDTH, 32 * EACH, _output_layout(WIDTH, EACH))

@@ -1,0 +1,79 @@
+"""w4a4, the linear layers and the single FP4 ops."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+import torch
+
+from nibblemoe.formats.activation import Activation
+from nibblemoe.formats.swizzle import assembled_rows, swizzled_bytes
+from nibblemoe.kernels import plan
+from nibblemoe.kernels.gpu import canonical_gemv, linear, quantize, swizzle
+from nibblemoe.kernels.gpu.experts import possible_launches
+from nibblemoe.kernels.gpu.launch import Gpu, Launch
+from nibblemoe.kernels.spec import LayerSpec, LinearSpec
+from tools.tiles import linear_streams, packed_on_meta
+
+_SILU = Activation.checked("silu", None, None, gated=True)
+
+
+def _meta(*shape: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def launches(gpu: Gpu, everything: bool) -> Iterator[Launch]:
+    """The short list leaves out products that the fused layer's own cases compile."""
+    for native in {False, gpu.arch // 10 in plan.BLOCK_SCALED_MAJORS}:
+        for launch in (*layer_launches(gpu, everything, native), *_linear(gpu, everything, native)):
+            if everything or launch.kernel.__name__ not in (
+                "sort_pairs",
+                "combine",
+                "sorted_gemv",
+                "mma_gemm",
+                "wgmma_gemm",
+            ):
+                yield launch
+    yield from _single_ops(gpu, everything)
+
+
+def layer_launches(gpu: Gpu, everything: bool, native: bool) -> Iterator[Launch]:
+    plain = LayerSpec("nvfp4", 256, 2048, 512, True, _SILU, precision="w4a4", native=native)
+    ragged = replace(plain, format="mxfp4", hidden=7200, inner=736, weight_on_input=True)
+    ungated = replace(plain, gated=False, activation=Activation.checked("relu2", None, None, gated=False))
+    for layer in (plain, ragged, ungated) if everything else (plain,):
+        up, down = (packed_on_meta(side, layer is ragged, native) for side in (layer.up, layer.down))
+        dtypes = torch.float16 if layer is ragged else torch.bfloat16, torch.int32, torch.float32
+        yield from possible_launches(layer, up, down, 1 << 20, 8, dtypes, gpu.arch)
+
+
+def _linear(gpu: Gpu, everything: bool, native: bool) -> Iterator[Launch]:
+    plain = LinearSpec("nvfp4", 8, 1536, 8192, True, "w4a4" if native else "w4a16", native=native)
+    ragged = LinearSpec("mxfp4", 1, 100, 2080, False, "w4a4", native=native)
+    cases = [(plain, torch.bfloat16), (ragged, torch.float16)]
+    cases += [(replace(ragged, precision=plain.precision, wide=wide), torch.float16) for wide in (False, True)]
+    for layer, dtype in cases if everything else cases[:1]:
+        chosen = [plan.linear(layer, tokens, *gpu, dtype == torch.float16) for tokens in (4, 100, 100_000)]
+        x, out = (_meta(4, layer.groups, size, dtype=dtype) for size in (layer.columns, layer.rows))
+        packed = packed_on_meta(layer.geometry, layer is not plain, native)
+        for each in chosen + (linear_streams() if everything and not native else []):
+            yield from linear.launches(gpu, layer, x, packed, out, each)[0]
+
+
+def _single_ops(gpu: Gpu, everything: bool) -> Iterator[Launch]:
+    factors, ids = _meta(8, dtype=torch.float32), _meta(4, 8, dtype=torch.int32)
+    for columns, dtype in [(2048, torch.bfloat16), (96, torch.float16), (560, torch.bfloat16)][
+        : 3 if everything else 1
+    ]:
+        x, plain, size = _meta(4, columns, dtype=dtype), _meta(4, columns // 16), swizzled_bytes(128, columns // 16)
+        modes = [(16, None), (16, factors), (16, 1.0), (32, 1.0)] if everything else [(16, None)]
+        for (block, scale), swizzled in product(modes, (True, False)[: 1 + everything]):
+            yield from quantize.quantize_launches(gpu, x, block, scale, swizzled, plain, plain, factors)
+        for inverse in False, True:
+            yield from swizzle.swizzle_launches(gpu, plain, _meta(size), inverse)
+        yield from swizzle.assemble_launches(gpu, plain, ids[0], _meta(assembled_rows(4, 7), 4), ids[0])
+        codes, scales = _meta(8, 128, columns // 8, dtype=torch.int32), _meta(8, size // 4, dtype=torch.int32)
+        for rows, chosen in product([(x, None), (codes[0], scales[0])], (ids, None)[: 1 + everything]):
+            yield from canonical_gemv.gemv_launches(
+                gpu, *rows, codes, scales, 1.0 if chosen is None else factors, chosen, x
+            )
