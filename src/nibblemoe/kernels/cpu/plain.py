@@ -1,4 +1,4 @@
-"""The layer on the CPU, in plain PyTorch: one routed expert at a time is decoded and multiplied in float32."""
+"""The layers in plain PyTorch, where the kernel cannot be had: one expert at a time is decoded and multiplied."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -7,9 +7,10 @@ from functools import cache
 import torch
 from torch.nn import functional
 
-from nibblemoe.formats import NVFP4, Fp4Tensor, rounding
+from nibblemoe.formats import NVFP4, rounding
 from nibblemoe.formats.activation import Activation
 from nibblemoe.formats.spec import MAGNITUDES
+from nibblemoe.kernels.cpu.layout import STRIP_ROWS, unpack
 from nibblemoe.kernels.spec import Geometry, LayerSpec, LinearSpec, Packed
 
 _TOKENS_AT_ONCE = 4096
@@ -17,39 +18,6 @@ _WEIGHTS_AT_ONCE = 1 << 19  # decoded to 2 MB, which stays in cache
 _INVARIANT_ROWS = 16
 
 _Decoder = Callable[[torch.Tensor], torch.Tensor]
-
-
-class RowLayout:
-    """The CPU's layout, uint8 [E, matrices, N, K/2 + K/block]: each row's codes, then its scales."""
-
-    wide = False
-
-    def __init__(self, geometry: Geometry, device: torch.device):
-        self.geometry = geometry
-        self._device = device
-
-    def allocate(self, biased: bool) -> Packed:
-        geometry, device = self.geometry, self._device
-        shape = geometry.experts, geometry.matrices, geometry.rows
-        width = geometry.columns // 2 + geometry.columns // geometry.format.block
-        return Packed(
-            torch.empty(*shape, width, dtype=torch.uint8, device=device),
-            torch.empty(shape[:2], dtype=torch.float32, device=device),
-            torch.empty(shape, dtype=torch.float32, device=device) if biased else None,
-        )
-
-    def write(self, packed: Packed, experts: slice, weight: Fp4Tensor, bias: torch.Tensor | None) -> None:
-        codes, scales = packed.weights[experts].tensor_split([self.geometry.columns // 2], -1)
-        codes.copy_(weight.codes)
-        scales.copy_(weight.scales.view(torch.uint8))
-        packed.factors[experts] = weight.global_scale
-        if packed.bias is not None and bias is not None:
-            packed.bias[experts] = bias
-
-    def read(self, packed: Packed, experts: slice) -> tuple[Fp4Tensor, torch.Tensor | None]:
-        codes, scales = packed.weights[experts].tensor_split([self.geometry.columns // 2], -1)
-        weight = Fp4Tensor(codes, scales.view(self.geometry.format.scale_dtype), packed.factors[experts])
-        return weight, None if packed.bias is None else packed.bias[experts]
 
 
 def run_experts(
@@ -64,7 +32,6 @@ def run_experts(
 
 
 def run_linear(layer: LinearSpec, x: torch.Tensor, packed: Packed) -> torch.Tensor:
-    """[T, G, K] to [T, G, N], contiguous."""
     out = x.new_empty(len(x), layer.groups, layer.rows)
     with torch.autocast("cpu", enabled=False):
         for start in range(0, len(x), _TOKENS_AT_ONCE):
@@ -75,9 +42,8 @@ def run_linear(layer: LinearSpec, x: torch.Tensor, packed: Packed) -> torch.Tens
 
 
 def activations(
-    layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed, down: Packed
+    layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed
 ) -> torch.Tensor:
-    """For checks: the very values that `run_experts` gives the down product, [T, k, I], before they are rounded."""
     found = x.new_zeros((ids.numel(), layer.inner), dtype=torch.float32)
     for start in range(0, len(x), _TOKENS_AT_ONCE):
         part = slice(start, start + _TOKENS_AT_ONCE)
@@ -128,9 +94,9 @@ def _product(
     out = rows.new_empty(len(rows), geometry.matrices, geometry.rows)
     for matrix, (stored, factor) in enumerate(zip(packed.weights[expert], packed.factors[expert], strict=True)):
         decode = (_fp8_decoder if precision == "w4a8" else _exact_decoder)(stored, factor, geometry)
-        step = max(1, _WEIGHTS_AT_ONCE // geometry.columns)
-        for part, sums in zip(stored.split(step), out[:, matrix].split(step, 1), strict=True):
-            sums.copy_(_multiply(rows, decode(part), invariant))
+        strips = max(1, _WEIGHTS_AT_ONCE // (STRIP_ROWS * geometry.columns))
+        for part, sums in zip(stored.split(strips), out[:, matrix].split(strips * STRIP_ROWS, 1), strict=True):
+            sums.copy_(_multiply(rows, decode(part)[: sums.shape[1]], invariant))
     return out if packed.bias is None else out.add_(packed.bias[expert])
 
 
@@ -150,10 +116,10 @@ def _round_to_fp4(rows: torch.Tensor, geometry: Geometry, scale: torch.Tensor) -
 
 
 def _decode(stored: torch.Tensor, factors: torch.Tensor, geometry: Geometry) -> torch.Tensor:
-    """Stored rows to float32 [rows, K], where `factors` holds the value of each scale byte."""
-    codes, scales = stored.tensor_split([geometry.columns // 2], -1)
+    """Stored strips to float32 [rows, K], where `factors` holds the value of each scale byte."""
+    codes, scales = unpack(stored)
     blocks = _byte_values().index_select(0, codes.int().flatten()).view(torch.float32).view(-1, geometry.format.block)
-    return blocks.mul_(factors.index_select(0, scales.int().flatten())[:, None]).view(len(stored), -1)
+    return blocks.mul_(factors.index_select(0, scales.int().flatten())[:, None]).view(len(codes), -1)
 
 
 def _exact_decoder(stored: torch.Tensor, factor: torch.Tensor, geometry: Geometry) -> _Decoder:
@@ -162,9 +128,9 @@ def _exact_decoder(stored: torch.Tensor, factor: torch.Tensor, geometry: Geometr
 
 
 def _fp8_decoder(stored: torch.Tensor, factor: torch.Tensor, geometry: Geometry) -> _Decoder:
-    """The CPU has no FP8 product. It rounds as the GPU does, so that w4a8's error can be judged without one."""
+    """It rounds as the GPU does, so that w4a8's error can be judged without one."""
     values = _scale_values(geometry.format.scale_dtype).double()
-    codes, scales = stored.tensor_split([geometry.columns // 2], -1)
+    codes, scales = unpack(stored)
     live = (codes & 0x77).unflatten(-1, (scales.shape[-1], -1)).any(-1).bool()
     unit = 2.0 ** (math.frexp((values[scales.int()].abs() * live).max().item())[1] - 6)
     factors = (values / unit).clamp(-64, 64).float()  # only blocks of zeros are clamped

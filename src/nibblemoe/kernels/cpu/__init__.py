@@ -1,0 +1,40 @@
+"""The layers on the CPU: a kernel that Numba compiles on first use, and plain PyTorch where that cannot be had."""
+
+import torch
+
+from nibblemoe.kernels.cpu import fused, plain
+from nibblemoe.kernels.cpu.choice import kernel_for
+from nibblemoe.kernels.cpu.layout import StripLayout
+from nibblemoe.kernels.cpu.threads import fork_safe
+from nibblemoe.kernels.spec import LayerSpec, LinearSpec, Packed
+
+RowLayout = StripLayout
+
+__all__ = ["StripLayout", "activations", "kernel_for", "run_experts", "run_linear"]
+
+
+@fork_safe
+def run_experts(
+    layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed, down: Packed
+) -> torch.Tensor:
+    if kernel := kernel_for(layer.format, layer.precision):
+        return fused.run_experts(kernel, layer, x, ids, weights, up, down)
+    return plain.run_experts(layer, x, ids, weights, up, down)
+
+
+@fork_safe
+def run_linear(layer: LinearSpec, x: torch.Tensor, packed: Packed) -> torch.Tensor:
+    """[T, G, K] to [T, G, N], contiguous."""
+    if kernel := kernel_for(layer.format, layer.precision):
+        return fused.run_linear(kernel, layer, x, packed)
+    return plain.run_linear(layer, x, packed)
+
+
+@fork_safe
+def activations(
+    layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed, down: Packed
+) -> torch.Tensor:
+    """For checks: the very values that `run_experts` gives the down product, [T, k, I], before they are rounded."""
+    if kernel := kernel_for(layer.format, layer.precision):
+        return fused.activations(kernel, layer, x, ids, weights, up)
+    return plain.activations(layer, x, ids, weights, up)

@@ -1,0 +1,42 @@
+"""The activations, in float64 loops that LLVM vectorises. A loop's vector body and its scalar tail round alike."""
+
+import math
+
+import numpy as np
+
+from nibblemoe.kernels.cpu.jobs import RELU2, SIGMOID, Floats, Product
+from nibblemoe.kernels.cpu.native import inner
+
+_LOG_2 = math.log(2)
+_WHOLE = 1.5 * 2**52  # adding this rounds to a whole number, and leaves it in the low bits
+
+
+@inner
+def activate(job: Product, first: Floats, up: Floats, size: int) -> None:
+    """Replace `first` by its activation, times `up` where there is a gate. NaN passes through the clamps."""
+    limit = np.float32(job.limit)
+    if job.activation == SIGMOID:
+        for i in range(size):
+            gate = np.float64(limit if first[i] > limit else first[i])
+            first[i] = gate / (1 + _exp(-gate * (job.slope + job.cubic * min(gate * gate, 1e6))))
+    elif job.activation == RELU2:
+        for i in range(size):
+            clamped = limit if first[i] > limit else first[i]
+            first[i] = np.float32(0) if clamped < 0 else clamped * clamped
+    else:
+        for i in range(size):
+            gate = np.float64(limit if first[i] > limit else first[i])
+            first[i] = 0.5 * gate * math.erfc(np.float32(-gate * math.sqrt(0.5)))
+    if job.matrices == 2:
+        for i in range(size):
+            first[i] *= (limit if up[i] > limit else -limit if up[i] < -limit else up[i]) + np.float32(job.up_offset)
+
+
+@inner
+def _exp(x: float) -> float:
+    """To 8 digits, where float32 could tell it from 0 and inf. The C library's takes one value at a time."""
+    x = min(max(x, -700.0), 700.0)
+    shifted = x * (1 / _LOG_2) + _WHOLE
+    r = x - (shifted - _WHOLE) * _LOG_2
+    series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))))
+    return series * np.int64(np.float64(shifted).view(np.int64) + 1023 << 52).view(np.float64)

@@ -1,0 +1,61 @@
+"""The instruction sets that the kernel is written for, and the tile that suits each one's registers."""
+
+from dataclasses import dataclass
+from itertools import product, starmap
+
+from nibblemoe.formats.spec import FORMATS, Format
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    features: frozenset[str]  # by LLVM's names
+    lanes: int  # float32 values in a vector
+    vectors: int  # a panel is this many vectors of rows
+    streamed: int  # up to this many tokens, weights are decoded in registers and never stored
+    group: int  # the most tokens whose sums stay in registers while a decoded tile is multiplied
+
+    @property
+    def panel_rows(self) -> int:
+        return self.lanes * self.vectors
+
+
+INSTRUCTION_SETS = {
+    each.name: each
+    for each in (
+        InstructionSet("avx512_bf16", frozenset({"avx512f", "avx512bf16"}), 16, 4, streamed=4, group=6),
+        InstructionSet("avx512", frozenset({"avx512f"}), 16, 4, streamed=4, group=6),
+        InstructionSet("avx2", frozenset({"avx2", "fma"}), 8, 2, streamed=3, group=6),
+        InstructionSet("portable", frozenset(), 8, 2, streamed=2, group=4),
+    )
+}
+
+
+def fastest(features: frozenset[str]) -> InstructionSet:
+    """The bfloat16 instruction is only known to be faster on AMD's processors, which alone have SSE4a."""
+    usable = features if "sse4a" in features else features - {"avx512bf16"}
+    return next(each for each in INSTRUCTION_SETS.values() if each.features <= usable)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What a panel's product is compiled for."""
+
+    instructions: InstructionSet
+    format: Format
+    fp8: bool  # weights are rounded to E4M3
+
+    @property
+    def name(self) -> str:
+        return f"{self.instructions.name}_{self.format.name}{'_fp8' * self.fp8}"
+
+    @property
+    def bfloat16(self) -> bool:
+        """Tiles can be multiplied in bfloat16."""
+        return "avx512bf16" in self.instructions.features and not self.fp8
+
+
+VARIANTS = {
+    variant.name: variant
+    for variant in starmap(Variant, product(INSTRUCTION_SETS.values(), FORMATS.values(), (False, True)))
+}

@@ -1,0 +1,122 @@
+"""What Python hands to compiled code: records of 8-byte fields, which both sides read off the same classes.
+
+A slot is a pair's place once the pairs are sorted by expert. A run is up to `LONGEST_RUN` slots of one expert.
+A panel is the rows of a matrix whose sums one pass over its columns gives.
+"""
+
+import ctypes
+import struct
+from functools import cache
+from typing import Annotated, Any, NamedTuple
+
+LONGEST_RUN = 96
+TILE_FLOATS = 8192  # 32 KB
+# The bfloat16 instruction flushes subnormal values. With no operand but 0 under this, no sum is subnormal.
+SMALLEST_BFLOAT16_OPERAND = 2.0**-55
+
+NO_ACTIVATION, SIGMOID, RELU2, ERF = range(4)
+FP8, FP8_FROM_BFLOAT16 = range(2)
+
+# Addresses, and what they point to. Compiled code indexes them as C does.
+Bytes = Annotated[Any, "uint8"]
+Shorts = Annotated[Any, "uint16"]
+Longs = Annotated[Any, "int64"]
+Floats = Annotated[Any, "float32"]
+Doubles = Annotated[Any, "float64"]
+
+
+class Routing(NamedTuple):
+    ids: Longs  # [pairs]
+    pairs: int
+    top_k: int
+    experts: int
+    cursors: Longs  # [experts], scratch
+    slot_pairs: Longs  # [pairs], a result like the next two
+    slot_tokens: Longs  # [pairs]
+    runs: Longs  # [runs, 3]: the expert, the first slot and the number of slots
+
+
+class Product(NamedTuple):
+    next_task: int  # the threads count this field up, so it comes first
+    parts: int  # into which a matrix's panels are cut to make tasks
+    panel: int  # the address of a compiled `panel.product`
+    panel_rows: int
+    scratch: Floats  # [threads, TILE_FLOATS + 2 * LONGEST_RUN * panel_rows]
+
+    weights: Bytes
+    factors: Floats
+    bias: Floats
+    biased: int
+    matrices: int
+    rows: int
+    blocks: int
+    block_bytes: int
+    fp8_units: Doubles  # [runs, matrices], from a survey
+    fp8: int
+
+    runs: Longs
+    run_count: int
+    slot_pairs: Longs
+    slot_tokens: Longs
+    pair_weights: Floats
+
+    inputs: Floats
+    slot_inputs: Longs  # each slot's row of `inputs`
+    outputs: Floats
+    combine: int = False  # `outputs` has a row for each token, which is added to, and not one for each pair
+    weigh_inputs: int = False
+    weigh_outputs: int = False
+    factor_last: int = False  # the factor's mantissa multiplies the sums, which leaves weights that bfloat16 holds
+    bfloat16_inputs: Floats = 0  # `inputs` again, two values in each float's place
+    bfloat16: int = False
+
+    activation: int = NO_ACTIVATION
+    slope: float = 1.0  # SIGMOID is gate * sigmoid(slope * gate + cubic * gate^3)
+    cubic: float = 0.0
+    limit: float = float("inf")
+    up_offset: float = 0.0
+
+
+class Rounding(NamedTuple):
+    next_task: int
+    runs: Longs
+    run_count: int
+    slot_pairs: Longs
+    slot_inputs: Longs
+    inputs: Floats
+    outputs: Floats  # a row for each pair; it may be `inputs`
+    columns: int
+    to: int  # FP8, or FP8_FROM_BFLOAT16, or the block size of an FP4 format
+    pair_weights: Floats  # for FP4, like the rest
+    weigh_inputs: int
+    input_scales: Floats  # [experts, matrices]
+    matrices: int
+
+
+class Survey(NamedTuple):
+    next_task: int
+    runs: Longs
+    run_count: int
+    weights: Bytes
+    matrices: int
+    matrix_blocks: int  # strips times blocks
+    block: int
+    block_bytes: int
+    byte_units: Doubles  # [256]: the unit of a matrix in which this is the largest scale
+    units: Doubles  # [runs, matrices], the result
+
+
+class Scan(NamedTuple):
+    values: Shorts  # bfloat16
+    count: int
+
+
+def pack(job: NamedTuple) -> ctypes.Array:
+    record, buffer = _record(type(job))
+    return buffer.from_buffer_copy(record.pack(*job))
+
+
+@cache
+def _record(kind: type) -> tuple[struct.Struct, Any]:
+    fields = kind.__annotations__.values()
+    return struct.Struct("".join("d" if field is float else "q" for field in fields)), ctypes.c_int64 * len(fields)

@@ -1,0 +1,159 @@
+"""The three inner loops of a panel's product, unrolled so that all sums stay in registers.
+
+    stream:    decode weights in registers, and multiply them by a few tokens at once
+    decode:    decode some columns into a tile that fits the first-level cache
+    multiply:  multiply that tile by a group of tokens
+
+Each adds a row's products one at a time, in the order 1, 0, 3, 2, ... of their columns, which is the order of the
+bfloat16 instruction. So a sum has the same bits whichever loop made it, and whatever other tokens were there.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from nibblemoe.kernels.cpu.instructions import Variant
+from nibblemoe.kernels.cpu.jobs import SMALLEST_BFLOAT16_OPERAND
+from nibblemoe.kernels.cpu.layout import STRIP_ROWS, WORD_CODES, block_bytes
+from nibblemoe.kernels.cpu.vectors import FLOAT, LONG, SIGN, Vectors
+
+_CACHE_LINE = 64
+
+
+class Loops:
+    """Writes the loops into a function. Every argument that is not a Python number is an LLVM value."""
+
+    def __init__(self, builder: ir.IRBuilder, variant: Variant):
+        self._builder, self._variant = builder, variant
+        self._vectors = Vectors(builder, variant.instructions)
+        self._panel_rows = variant.instructions.panel_rows
+        self._first_rows = range(0, self._panel_rows, variant.instructions.lanes)  # of each vector
+
+    def stream(
+        self, tokens: int, weights: ir.Value, strips: ir.Value, blocks: ir.Value, unit: ir.Value, ahead: ir.Value,
+        rows: ir.Value, index: ir.Value, sums: ir.Value,
+    ) -> None:  # fmt: skip
+        builder, vectors, format = self._builder, self._vectors, self._variant.format
+        inputs = self._inputs(tokens, rows, index, builder.mul(blocks, LONG(format.block)))
+        step = block_bytes(format) * self._panel_rows // STRIP_ROWS
+        with self._sums(tokens, sums, resume=False) as totals, cgutils.for_range(builder, blocks) as loop:
+            for line in range(0, step, _CACHE_LINE):
+                vectors.prefetch(vectors.at(ahead, builder.mul(loop.index, LONG(step))), line)
+            places = self._places(weights, strips, blocks, loop.index)
+            here = [vectors.at(row, builder.mul(loop.index, LONG(format.block))) for row in inputs]
+            for column, values in self._columns(places, self._scales(places, unit)):
+                self._add(vectors.multiply_add, values, here, column, totals)
+
+    def decode(
+        self, bfloat16: bool, weights: ir.Value, strips: ir.Value, blocks: ir.Value, unit: ir.Value, first: ir.Value,
+        count: ir.Value, tile: ir.Value,
+    ) -> ir.Value:  # fmt: skip
+        """`count` blocks from `first` on, as [columns, rows]; in bfloat16, two columns share each float32's place.
+
+        Returns whether the tile is good for `multiply`: in bfloat16, no scale may be tiny.
+        """
+        builder, vectors = self._builder, self._vectors
+        lines = self._variant.format.block // (2 if bfloat16 else 1)
+        tiny = cgutils.alloca_once_value(builder, vectors.ints(0))
+        with cgutils.for_range(builder, count) as loop:
+            places = self._places(weights, strips, blocks, builder.add(first, loop.index))
+            scales = self._scales(places, unit)
+            target = vectors.at(tile, builder.mul(loop.index, LONG(lines * self._panel_rows)))
+            columns = self._columns(places, scales)
+            for line in range(lines):
+                values = next(columns)[1]
+                if bfloat16:
+                    values = list(map(vectors.join_bfloat16, values, next(columns)[1]))
+                for row, value in zip(self._first_rows, values, strict=True):
+                    vectors.store(value, target, line * self._panel_rows + row)
+            for scale in scales if bfloat16 else ():
+                size = builder.and_(vectors.bits(scale), vectors.ints(SIGN - 1))
+                small = builder.fcmp_ordered("<", vectors.values(size), vectors.floats(SMALLEST_BFLOAT16_OPERAND))
+                builder.store(builder.select(small, builder.or_(builder.load(tiny), size), builder.load(tiny)), tiny)
+        found = builder.icmp_unsigned("!=", builder.load(tiny), vectors.ints(0))
+        return builder.icmp_unsigned("==", builder.bitcast(found, mask := ir.IntType(vectors.lanes)), mask(0))
+
+    def multiply(
+        self, bfloat16: bool, tokens: int, tile: ir.Value, lines: ir.Value, ahead: ir.Value, ahead_step: ir.Value,
+        rows: ir.Value, width: ir.Value, index: ir.Value, sums: ir.Value,
+    ) -> None:  # fmt: skip
+        """Add to `sums`. In bfloat16, `rows` too holds two columns in each float32's place."""
+        builder, vectors = self._builder, self._vectors
+        inputs = self._inputs(tokens, rows, index, width)
+        with (
+            self._sums(tokens, sums, resume=True) as totals,
+            cgutils.for_range_slice(builder, LONG(0), lines, LONG(2)) as (line, _),
+        ):
+            vectors.prefetch(ahead, builder.mul(line, ahead_step))
+            source = vectors.at(tile, builder.mul(line, LONG(self._panel_rows)))
+            here = [vectors.at(row, line) for row in inputs]
+            for step in range(2):
+                start = step * self._panel_rows
+                values = [vectors.load(vectors.floats, source, start + row) for row in self._first_rows]
+                if bfloat16:
+                    self._add(vectors.dot_add, values, here, step, totals)
+                else:
+                    self._add(vectors.multiply_add, values, here, step ^ 1, totals)
+
+    def _inputs(self, tokens: int, rows: ir.Value, index: ir.Value, width: ir.Value) -> list[ir.Value]:
+        vectors = self._vectors
+        return [vectors.at(rows, self._builder.mul(vectors.load(LONG, index, i), width)) for i in range(tokens)]
+
+    def _places(self, weights: ir.Value, strips: ir.Value, blocks: ir.Value, block: ir.Value) -> list[ir.Value]:
+        """Where each vector finds a block. A panel that is short of strips repeats its first."""
+        builder, size = self._builder, LONG(block_bytes(self._variant.format))
+        start = self._vectors.at(weights, builder.mul(block, size))
+        wanted = [LONG(row // STRIP_ROWS) for row in self._first_rows]
+        held = [builder.select(builder.icmp_signed("<", strip, strips), strip, LONG(0)) for strip in wanted]
+        return [self._vectors.at(start, builder.mul(strip, builder.mul(blocks, size))) for strip in held]
+
+    def _scales(self, places: Sequence[ir.Value], unit: ir.Value) -> list[ir.Value]:
+        """The block's scales times `unit`, a float64."""
+        builder, vectors, format = self._builder, self._vectors, self._variant.format
+        start = block_bytes(format) - STRIP_ROWS
+        scales = [
+            vectors.scale_values(vectors.load(vectors.bytes, place, start + row % STRIP_ROWS), format)
+            for place, row in zip(places, self._first_rows, strict=True)
+        ]
+        if not self._variant.fp8:
+            return [builder.fmul(scale, vectors.spread(builder.fptrunc(unit, FLOAT))) for scale in scales]
+        units = vectors.spread(unit)  # which can be beyond float32. Only blocks of zeros reach the limit.
+        wide = [vectors.limited(builder.fmul(builder.fpext(scale, units.type), units), 64.0) for scale in scales]
+        return [builder.fptrunc(scale, vectors.floats) for scale in wide]
+
+    def _columns(self, places: Sequence[ir.Value], scales: Sequence[ir.Value]) -> Iterator[tuple[int, list[ir.Value]]]:
+        """Each column of a block and its weights, in the order of the sums."""
+        builder, vectors = self._builder, self._vectors
+        for word in range(self._variant.format.block // WORD_CODES):
+            words = [
+                vectors.load(vectors.ints, place, 4 * (word * STRIP_ROWS + row % STRIP_ROWS))
+                for place, row in zip(places, self._first_rows, strict=True)
+            ]
+            for position in (position ^ 1 for position in range(WORD_CODES)):
+                values = list(map(builder.fmul, (vectors.code_values(each, position) for each in words), scales))
+                rounded = list(map(vectors.round_to_e4m3, values)) if self._variant.fp8 else values
+                yield word * WORD_CODES + position, rounded
+
+    def _add(
+        self, add: Callable[..., ir.Value], weights: Sequence[ir.Value], inputs: Sequence[ir.Value], column: int,
+        totals: Sequence[Sequence[ir.Value]],
+    ) -> None:  # fmt: skip
+        for row, token_totals in zip(inputs, totals, strict=True):
+            value = self._vectors.spread(self._vectors.load(FLOAT, row, column))
+            for weight, total in zip(weights, token_totals, strict=True):
+                self._builder.store(add(weight, value, self._builder.load(total)), total)
+
+    @contextmanager
+    def _sums(self, tokens: int, sums: ir.Value, resume: bool) -> Iterator[list[list[ir.Value]]]:
+        """Variables for [tokens, vectors] sums, which LLVM keeps in registers. They go to `sums` at the end."""
+        builder, vectors = self._builder, self._vectors
+        totals = [[cgutils.alloca_once(builder, vectors.floats) for _ in self._first_rows] for _ in range(tokens)]
+        flat = [total for token_totals in totals for total in token_totals]
+        for place, total in enumerate(flat):
+            start = vectors.load(vectors.floats, sums, place * vectors.lanes) if resume else vectors.floats(0.0)
+            builder.store(start, total)
+        yield totals
+        for place, total in enumerate(flat):
+            vectors.store(builder.load(total), sums, place * vectors.lanes)

@@ -1,0 +1,102 @@
+"""One panel of one matrix times one run of tokens. Only this function is compiled for each instruction set."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from functools import reduce
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from nibblemoe.kernels.cpu.instructions import VARIANTS, Variant
+from nibblemoe.kernels.cpu.jobs import TILE_FLOATS, Bytes, Floats, Longs
+from nibblemoe.kernels.cpu.layout import STRIP_ROWS, block_bytes
+from nibblemoe.kernels.cpu.loops import Loops
+from nibblemoe.kernels.cpu.native import at
+
+
+def product(variant: Variant) -> Callable[..., None]:
+    instructions, block = variant.instructions, variant.format.block
+    panel_rows, streamed, group = instructions.panel_rows, instructions.streamed, instructions.group
+    panel_block_bytes = block_bytes(variant.format) * panel_rows // STRIP_ROWS
+    has_bfloat16 = variant.bfloat16
+    name = variant.name  # Numba's cache wants a function closed over plain values
+
+    def panel(
+        weights: Bytes, strips: int, blocks: int, unit: float, ahead: Bytes, inputs: Floats, bfloat16_inputs: Floats,
+        bfloat16: int, index: Longs, tokens: int, tile: Floats, sums: Floats,
+    ) -> None:  # fmt: skip
+        """sums [tokens, panel rows] = inputs[index] times the weights times `unit`. `ahead` is the next panel."""
+        if tokens <= streamed:
+            _stream(name, (tokens,), (weights, strips, blocks, unit, ahead, inputs, index, sums))
+            return
+        groups = (tokens + group - 1) // group
+        halved, first = has_bfloat16 and bfloat16 != 0, 0
+        while first < blocks:
+            if first == 0:
+                for place in range(tokens * panel_rows):
+                    sums[place] = 0
+            lines = block >> halved  # that one block takes in the tile
+            count = min(TILE_FLOATS // panel_rows // lines, blocks - first)
+            if not _decode(name, (halved,), (weights, strips, blocks, unit, first, count, tile)):
+                halved, first = False, 0
+                continue
+            rows = at(bfloat16_inputs if halved else inputs, first * lines)
+            step = -(-panel_block_bytes // (lines * groups))  # the groups share the fetching of the next panel
+            for part in range(groups):
+                start, stop = part * tokens // groups, (part + 1) * tokens // groups
+                fetch = at(ahead, first * panel_block_bytes + part * step * count * lines)
+                _multiply(
+                    name,
+                    (halved, stop - start),
+                    (
+                        tile,
+                        count * lines,
+                        fetch,
+                        step,
+                        rows,
+                        blocks * lines,
+                        at(index, start),
+                        at(sums, start * panel_rows),
+                    ),
+                )
+            first += count
+
+    return panel
+
+
+def _intrinsic(loop: Callable[..., Any], cases: Callable[[Variant], Iterable[tuple[int, ...]]]) -> Any:
+    """A method of `Loops` for compiled code: it is written out for each case of its Python arguments."""
+
+    def typed(typing: Any, name: Any, case: Any, arguments: Any) -> Any:
+        variant = VARIANTS[name.literal_value]
+
+        def emit(context: Any, builder: ir.IRBuilder, _: Any, given: Any) -> ir.Value:
+            chosen, values = (cgutils.unpack_tuple(builder, part) for part in given[1:])
+            result = cgutils.alloca_once_value(builder, cgutils.true_bit)
+            for constants in cases(variant):
+                equal = [builder.icmp_signed("==", a, a.type(int(b))) for a, b in zip(chosen, constants, strict=True)]
+                with builder.if_then(reduce(builder.and_, equal)):
+                    if (returned := loop(Loops(builder, variant), *constants, *values)) is not None:
+                        builder.store(returned, result)
+            return builder.load(result)
+
+        return types.boolean(name, case, arguments), emit
+
+    return intrinsic(prefer_literal=True)(typed)
+
+
+def _halvings(variant: Variant) -> list[bool]:
+    return [False, True] if variant.bfloat16 else [False]
+
+
+def _group_sizes(variant: Variant) -> range:
+    """Tokens are cut into groups as equal as can be, so none is under half full."""
+    return range(variant.instructions.group // 2, variant.instructions.group + 1)
+
+
+_stream = _intrinsic(Loops.stream, lambda variant: zip(range(1, variant.instructions.streamed + 1)))
+_decode = _intrinsic(Loops.decode, lambda variant: zip(_halvings(variant)))
+_multiply = _intrinsic(Loops.multiply, lambda variant: itertools.product(_halvings(variant), _group_sizes(variant)))
