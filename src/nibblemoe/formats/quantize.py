@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from nibblemoe.formats.rounding import CODE_MAX, E4M3_MAX, e4m3_scales, e8m0_scales, nearest_codes, one_if_zero
-from nibblemoe.formats.search import best_scales
+from nibblemoe.formats.search import best_scales, column_importance, column_peaks
 from nibblemoe.formats.spec import NVFP4, Format, format_named, join_nibbles
 from nibblemoe.formats.tensor import Fp4Tensor
 
@@ -15,7 +15,7 @@ METHODS = ("nearest", "search")
 WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 # Weights converted at a time, at about 20 bytes of scratch each: cache-sized on a CPU, launch-sized elsewhere.
-_CPU_PIECE = 1 << 16
+_CPU_PIECE = 1 << 17
 _DEVICE_PIECE = 1 << 22
 
 
@@ -24,7 +24,8 @@ def quantize(w: torch.Tensor, format: str = "nvfp4", *, method: str = "nearest")
 
     With "nearest", NVFP4 gives ModelOpt's codes and scales, except that an all-zero matrix gives zeros and not NaN,
     and MXFP4 follows compressed-tensors' rule. "search" keeps the global scale, which is 1 for MXFP4, and gives each
-    block the scale with the least squared error. Scratch memory does not grow with the size of `w`.
+    block the scale with the least squared error, with more regard for the rare columns that hold an outlier; no
+    block's error is larger than with "nearest". Scratch memory does not grow with the size of `w`.
 
     Raises:
         ValueError: K is not a whole number of blocks, or `w` holds NaN or inf.
@@ -65,12 +66,14 @@ def quantize_under(w: torch.Tensor, largest: torch.Tensor, spec: Format, method:
     global_scale = torch.ones_like(largest)
     if spec is NVFP4:
         global_scale = one_if_zero(largest / largest.new_tensor(CODE_MAX * E4M3_MAX))
+    importance = _importance(w).unflatten(-1, blocks.shape[-2:]) if method == "search" else None
     for piece in _pieces(scales.shape, _piece_size(w) // spec.block):
         values = blocks[piece].float()
         block_max, matrix_scale = values.abs().amax(-1), global_scale[piece[:-2]][..., None, None]
         block_scale = e4m3_scales(block_max, matrix_scale) if spec is NVFP4 else e8m0_scales(block_max)
-        if method == "search":
-            block_scale = best_scales(values, block_scale, matrix_scale)
+        if importance is not None:
+            columns = importance[*piece[:-2], None, piece[-1]]
+            block_scale = best_scales(values, columns, block_scale, matrix_scale)
         step = one_if_zero(block_scale.float() * matrix_scale)
         scales[piece] = block_scale.view(torch.uint8)
         codes[piece] = join_nibbles(nearest_codes(values / step[..., None]))
@@ -80,6 +83,14 @@ def quantize_under(w: torch.Tensor, largest: torch.Tensor, spec: Format, method:
 def check_method(method: str) -> None:
     if method not in METHODS:
         raise ValueError(f"method must be one of {', '.join(METHODS)}, got {method!r}")
+
+
+def _importance(w: torch.Tensor) -> torch.Tensor:
+    """How much the search minds an error in each column [..., K]."""
+    peaks = w.new_zeros((*w.shape[:-2], w.shape[-1]), dtype=torch.float32)
+    for rows in _pieces(w.shape[:-1], _piece_size(w) // w.shape[-1]) if w.numel() else ():
+        peaks[rows[:-1]] = peaks[rows[:-1]].maximum(column_peaks(w[rows]))
+    return column_importance(peaks)
 
 
 def _piece_size(w: torch.Tensor) -> int:

@@ -3,8 +3,14 @@
 Plain rounding puts a block's largest value on code 6. A slightly smaller scale clips that value and serves the rest
 better; one about 1.5 times larger puts it on code 4, and avoids the wide gap between codes 4 and 6.
 
-Every step is a correctly rounded float32 operation on single elements, in a fixed order, so all devices choose alike.
+In a trained model, the few columns that hold an outlying weight tend to meet its few huge activations, so an error
+anywhere in such a column counts for more. Even so, no block takes a scale under which its unweighted error would grow.
+
+Blocks lie along the last axis here, so that every step is one rounded operation on whole rows, in a fixed order, and
+all devices choose alike. `search_cpu` is `least_error` as a compiled loop.
 """
+
+import functools
 
 import torch
 
@@ -12,33 +18,66 @@ from nibblemoe.formats.rounding import CODE_MAX, E8M0_MAX_BYTE, one_if_zero
 
 # Steps from the plain scale's byte, and the bytes allowed. An E4M3 step is 6 to 12%, and an E8M0 step doubles.
 _CANDIDATES = {
-    torch.float8_e4m3fn: ((-1, 1, 4, 5, 3, 6, -2, 2), 0x01, 0x7E),
-    torch.float8_e8m0fnu: ((1, -1), 0, E8M0_MAX_BYTE),
+    torch.float8_e4m3fn: ((0, -2, -1, 1, 2, 3, 4, 5, 6, 7), 0x01, 0x7E),
+    torch.float8_e8m0fnu: ((0, -1, 1), 0, E8M0_MAX_BYTE),
 }
+_OUTLIER = 8.0  # times its row's root mean square, which a normal distribution does not reach
+_OUTLIER_RARITY = 64  # at most one column in this many counts for more
+_OUTLIER_IMPORTANCE = 16.0
 _EXPONENT_BITS = 0x7F800000
-_CARRIER = 2.0**22  # a float32 this many times a power of two keeps only halves of that power
+CARRIER = 2.0**22  # a float32 that is this many times a power of two keeps only halves of that power
 
 
-def best_scales(values: torch.Tensor, plain: torch.Tensor, global_scale: torch.Tensor) -> torch.Tensor:
+def column_peaks(rows: torch.Tensor) -> torch.Tensor:
+    """The largest weight [..., K] in each column of [..., N, K], in units of its row's root mean square."""
+    rows = rows.to(torch.float64, copy=True).abs_()
+    typical = torch.linalg.vector_norm(rows, dim=-1, keepdim=True) * rows.shape[-1] ** -0.5
+    return rows.div_(one_if_zero(typical)).amax(-2).float()
+
+
+def column_importance(peaks: torch.Tensor) -> torch.Tensor:
+    """How much an error counts in each column [..., K], given the whole matrix's `column_peaks`."""
+    if peaks.shape[-1] < _OUTLIER_RARITY:
+        return torch.ones_like(peaks)
+    common = peaks.topk(peaks.shape[-1] // _OUTLIER_RARITY + 1).values[..., -1:]
+    return torch.where(peaks > common.clamp(min=_OUTLIER), _OUTLIER_IMPORTANCE, torch.ones_like(peaks))
+
+
+def best_scales(
+    values: torch.Tensor, importance: torch.Tensor, plain: torch.Tensor, global_scale: torch.Tensor
+) -> torch.Tensor:
     """The scales [...] for float32 blocks [..., block]. A block keeps its `plain` scale unless another is better."""
     steps, lowest, highest = _CANDIDATES[plain.dtype]
-    sizes = values.movedim(-1, 0).contiguous().abs()  # [block, ...]: a block's sum is then one of whole rows
-    best = start = plain.view(torch.uint8)
-    least = _error(sizes, one_if_zero(plain.float() * global_scale))
-    for step in steps:
-        candidate = (start.short() + step).clamp_(lowest, highest).to(torch.uint8)
-        error = _error(sizes, one_if_zero(candidate.view(plain.dtype).float() * global_scale))
-        best, least = torch.where(error < least, candidate, best), least.fmin(error)
-    return best.view(plain.dtype)
+    start = plain.view(torch.uint8).int().flatten()
+    candidates = (start + start.new_tensor(steps)[:, None]).clamp_(lowest, highest)  # [C, blocks]
+    table = torch.arange(highest + 1, dtype=torch.uint8, device=plain.device).view(plain.dtype).float()
+    units = table.index_select(0, candidates.flatten()).view(len(steps), *plain.shape).mul_(global_scale).flatten(1)
+    sizes, importance = (each.expand_as(values).movedim(-1, 0).contiguous().flatten(1) for each in (values, importance))
+    choose = least_error
+    if values.is_cpu:
+        from nibblemoe.formats import search_cpu  # Numba is slow to import
+
+        choose = search_cpu.least_error
+    best = choose(sizes.abs(), importance, units)
+    return candidates.gather(0, best[None]).to(torch.uint8).view(plain.dtype).view(plain.shape)
 
 
-def _error(sizes: torch.Tensor, unit: torch.Tensor) -> torch.Tensor:
-    """The squared error [...] of sizes [block, ...] rounded to codes of `unit`, in float64, which cannot overflow."""
+def least_error(sizes: torch.Tensor, importance: torch.Tensor, units: torch.Tensor) -> torch.Tensor:
+    """Which of `units` [C, blocks] is the best value of code 1.0 for each block of `sizes` [block, blocks]."""
+    factors = torch.stack([torch.ones_like(importance), importance], 1)
+    limit, least = _errors(sizes, factors, units[0])
+    best = torch.zeros_like(least, dtype=torch.int64)
+    for index in range(1, len(units)):
+        error, weighted = _errors(sizes, factors, units[index])
+        better = (weighted < least) & (error <= limit)
+        best, least = best.masked_fill_(better, index), weighted.where(better, least)
+    return best
+
+
+def _errors(sizes: torch.Tensor, factors: torch.Tensor, unit: torch.Tensor) -> torch.Tensor:
+    """Each block's squared error [2, blocks] under two sets of `factors`, in float64, which cannot overflow."""
     scaled = sizes / unit
-    binade = (scaled.view(torch.int32) & _EXPONENT_BITS).view(torch.float32).clamp_(min=1)
-    rounded = scaled.add(binade, alpha=_CARRIER).sub_(binade, alpha=_CARRIER).clamp_(max=CODE_MAX)
-    squares = rounded.sub_(scaled).square_()
-    while len(squares) > 1:
-        first, second = squares.chunk(2)
-        squares = first.add_(second)
-    return unit.double().square_().mul_(squares[0])
+    binade = (scaled.view(torch.int32) & _EXPONENT_BITS).view(torch.float32).clamp_(1, 4)
+    rounded = scaled.add(binade, alpha=CARRIER).sub_(binade, alpha=CARRIER).clamp_(max=CODE_MAX)
+    terms = rounded.sub_(scaled).square_()[:, None] * factors
+    return unit.double().square_() * functools.reduce(torch.add, terms)
