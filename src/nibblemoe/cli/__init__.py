@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from nibblemoe import __version__
-from nibblemoe.cli import bench, inspect, quantize
+from nibblemoe.cli import bench, evaluate, generate, inspect, quantize
 
 TRACEBACK_VARIABLE = "NIBBLEMOE_TRACEBACK"
 # What the library raises for a bad argument or file, an unfit device, or too little memory.
@@ -18,6 +18,8 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 app.command()(bench.bench)
 app.command()(inspect.inspect)
 app.command()(quantize.quantize)
+app.command()(generate.generate)
+app.command("eval")(evaluate.evaluate)
 
 
 def _print_version(wanted: bool) -> None:

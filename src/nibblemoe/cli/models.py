@@ -1,0 +1,116 @@
+"""The models and tokenizers that `generate` and `eval` run. transformers is imported only once one is wanted."""
+
+import os
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from nibblemoe.checkpoint.config import read_quantization
+from nibblemoe.checkpoint.errors import CheckpointError, listed
+from nibblemoe.checkpoint.source import one_line, open_source
+from nibblemoe.cli.options import choice, option
+from nibblemoe.formats.quantize import METHODS
+from nibblemoe.formats.spec import FORMATS
+from nibblemoe.integrations import load_model
+
+ModelArgument = Annotated[
+    str, typer.Argument(help="A folder or a hub id. 16-bit experts are quantised on load.", show_default=False)
+]
+FormatOption = Annotated[str | None, option(help="For a 16-bit MODEL: nvfp4, the default, or mxfp4.")]
+MethodOption = Annotated[str, typer.Option(help="For a 16-bit MODEL: search or nearest.")]
+DtypeOption = Annotated[str, typer.Option(help="Of activations: bf16, fp16, or fp32 on the CPU.")]
+ExpertsDeviceOption = Annotated[
+    str | None, option(help="cpu keeps the routed experts off the GPU, and runs them there.")
+]
+TokenizerOption = Annotated[str | None, option(help="A folder or a hub id, in place of MODEL's own.")]
+RevisionOption = Annotated[str | None, option(help="A branch, tag or commit of MODEL on the hub.")]
+
+_TOKENIZER_FILES = {"tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "tekken.json"}
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A checkpoint, and how to load it."""
+
+    checkpoint: str
+    revision: str | None
+    quantize: str | None
+    method: str
+
+    @staticmethod
+    def checked(checkpoint: str, revision: str | None, format: str | None, method: str) -> "Subject":
+        format = None if format is None else choice(format, FORMATS, "--format")
+        method = choice(method, METHODS, "--method")
+        if not is_quantized(checkpoint, revision):
+            return Subject(checkpoint, revision, format or "nvfp4", method)
+        if format is not None:
+            raise typer.BadParameter("this option is decided by a quantised MODEL", param_hint="--format")
+        return Subject(checkpoint, revision, None, method)
+
+    def __str__(self) -> str:
+        how = f", quantised on load to {self.quantize.upper()} by {self.method}" if self.quantize else ""
+        return self.checkpoint + how
+
+    def load(self, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
+        return load_model(
+            self.checkpoint,
+            device,
+            dtype,
+            quantize=self.quantize,
+            method=self.method,
+            revision=self.revision,
+            **options,
+        )
+
+    def tokenizer(self, other: str | None) -> Any:
+        """Its own tokenizer, or the one in `other`."""
+        name, revision = (self.checkpoint, self.revision) if other is None else (other, None)
+        path = os.path.expanduser(name)
+        # Without its files, transformers makes a tokenizer that knows no words.
+        if os.path.isdir(path) and _TOKENIZER_FILES.isdisjoint(os.listdir(path)):
+            raise CheckpointError(f"{name}: has no tokenizer; name one with --tokenizer")
+        auto = _transformers().AutoTokenizer
+        try:
+            return auto.from_pretrained(path, revision=revision, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises the base class
+            raise CheckpointError(f"{name}: its tokenizer cannot be loaded: {one_line(error)}") from error
+
+
+def is_quantized(checkpoint: str, revision: str | None = None) -> bool:
+    return read_quantization(open_source(checkpoint, revision)).method is not None
+
+
+def load_baseline(checkpoint: str, device: torch.device, dtype: torch.dtype) -> Any:
+    """A quantised checkpoint with its activations unrounded, or a 16-bit one as transformers runs it."""
+    if is_quantized(checkpoint):
+        return load_model(checkpoint, device, dtype)
+    auto = _transformers().AutoModelForCausalLM
+    try:
+        model, outcome = auto.from_pretrained(
+            os.path.expanduser(checkpoint),
+            dtype=dtype,
+            device_map=device,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    except Exception as error:  # safetensors' errors are of no common class
+        raise CheckpointError(f"{checkpoint}: transformers cannot load it: {one_line(error)}") from error
+    if outcome["missing_keys"]:
+        raise CheckpointError(f"{checkpoint}: has no weights for {listed(sorted(outcome['missing_keys']))}")
+    return model
+
+
+def _transformers() -> ModuleType:
+    try:
+        import transformers
+    except ImportError as error:
+        raise RuntimeError(
+            f"this command needs transformers ({error}): pip install 'nibblemoe[transformers]'"
+        ) from error
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
