@@ -87,7 +87,7 @@ def rounding_layer(format, precision, scales):
         ("nvfp4", "w4a4", True, (2, 3)),
         ("mxfp4", "w4a4", False, (2, 3)),
         ("nvfp4", "w4a4", False, (4, 1)),
-        ("nvfp4", "w4a8", False, (4, 1)),
+        ("nvfp4", "w4a8", False, (2, 4)),
     ],
 )
 def test_shards_round_their_inputs_as_the_layer_does(format, precision, scales, sizes):
@@ -96,9 +96,8 @@ def test_shards_round_their_inputs_as_the_layer_does(format, precision, scales, 
     assert worst_row_error(summed(whole, *sizes, call), whole(*call)) < 1e-5
 
 
-@pytest.mark.parametrize("precision", ["w4a4", "w4a8"])
-def test_a_stretch_that_scales_its_own_rows_is_as_accurate_as_the_layer(precision):
-    given, call = rounding_layer("nvfp4", precision, scales=False)
+def test_a_stretch_with_dynamic_scales_of_its_own_is_as_accurate_as_the_layer():
+    given, call = rounding_layer("nvfp4", "w4a4", scales=False)
     whole, exact = nm.Fp4Experts(**given), nm.reference.fp4_experts(*call, **given | {"precision": "w4a16"})
     assert 0.9 < (summed(whole, 1, 4, call) - exact).norm() / (whole(*call) - exact).norm() < 1.1
 

@@ -6,6 +6,7 @@ import operator
 import os
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, overload
 
 import torch
 
@@ -25,6 +26,32 @@ from nibblemoe.layers.shard import ExpertsShard, Whole, stream_shard
 from nibblemoe.layers.share import ShardArgument, Share
 
 
+@overload
+def load_experts(
+    checkpoint: str | os.PathLike[str],
+    layer: int,
+    device: torch.device | str | int = ...,
+    *,
+    quantize: str | None = ...,
+    method: str = ...,
+    precision: str = ...,
+    batch_invariant: bool = ...,
+    shard: None = ...,
+    revision: str | None = ...,
+) -> Fp4Experts: ...
+@overload
+def load_experts(
+    checkpoint: str | os.PathLike[str],
+    layer: int,
+    device: torch.device | str | int = ...,
+    *,
+    quantize: str | None = ...,
+    method: str = ...,
+    precision: str = ...,
+    batch_invariant: bool = ...,
+    shard: ShardArgument,
+    revision: str | None = ...,
+) -> ExpertsShard: ...
 def load_experts(
     checkpoint: str | os.PathLike[str],
     layer: int,
@@ -115,7 +142,7 @@ def build_layer(
         "precision": options.precision,
         "batch_invariant": options.batch_invariant,
     }
-    rounding = {"format": format.name, "method": options.method}
+    rounding: dict[str, Any] = {"format": format.name, "method": options.method}
     if options.share is None:
         return stream_experts(partial(read_expert, layout, **rounding), layout.experts, device, **keywords)
     whole = Whole(format.name, layout.experts, layout.hidden, layout.inner, config.family.gated, keywords)
