@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from nibblemoe.kernels import plan
+from nibblemoe.kernels.cpu import choice
 
 pytest.register_assert_rewrite("tests.builders")
 
@@ -25,11 +26,24 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in FORCED)])
+def force_cpu_kernel(name, monkeypatch):
+    if not choice.can_run(name):
+        pytest.skip(f"needs a processor with {name}")
+    monkeypatch.setenv(choice.SWITCH, name)
+    return "cpu"
+
+
+@pytest.fixture(params=[*choice.NAMES, pytest.param("cuda", marks=pytest.mark.gpu)])
+def target(request, monkeypatch):
+    """A device. On the CPU, each instruction set in turn; on the GPU, the kernels that the rules choose."""
+    return "cuda" if request.param == "cuda" else force_cpu_kernel(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[*choice.NAMES, *(pytest.param(name, marks=pytest.mark.gpu) for name in FORCED)])
 def backend(request, monkeypatch):
-    """A device. On the GPU, every call takes one family of kernels whatever its size."""
-    if request.param == "cpu":
-        return "cpu"
+    """As `target`, but on the GPU every call takes one family of kernels whatever its size."""
+    if request.param in choice.NAMES:
+        return force_cpu_kernel(request.param, monkeypatch)
     if request.param == "wgmma" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
     monkeypatch.setattr(plan, "choose", FORCED[request.param])

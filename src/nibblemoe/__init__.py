@@ -14,6 +14,9 @@ __all__ = [
     "Fp4Linear",
     "Fp4Tensor",
     "load_experts",
+    "load_model",
+    "ops",
+    "parallel",
     "quantize",
     "reference",
 ]

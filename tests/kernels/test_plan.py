@@ -33,6 +33,12 @@ def test_a_long_stream_is_always_split_among_warps():
     assert all(plan.gemv(layer_of(48, 7168, 3072), tokens, 6).up.split > 1 for tokens in range(1, 81))
 
 
+def test_a_share_of_the_experts_is_planned_by_the_pairs_that_reach_it():
+    whole, share = layer_of(128, 2048, 768), layer_of(16, 2048, 768, total_experts=128)
+    for tokens in 64, 150, 200, 1000, 1100:
+        assert plan.choose(share, tokens, 8, 90, False).tiling == plan.choose(whole, tokens, 8, 90, False).tiling
+
+
 def test_any_layer_has_few_plans_and_warmup_meets_them_all():
     for layer, top_k in random_layers(100):
         last = plan.largest_threshold(layer, top_k)

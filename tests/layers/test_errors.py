@@ -109,6 +109,12 @@ def test_a_gpu_that_cannot_run_the_layer_is_refused_with_the_reason(monkeypatch,
         ops.check_device(precision, torch.device("cuda"))
 
 
+@pytest.mark.parametrize("total", [1, 8.0])
+def test_total_experts(total):
+    with pytest.raises(ValueError, match="total_experts must be a whole number of at least"):
+        Fp4Experts(**GIVEN, total_experts=total)
+
+
 @pytest.mark.parametrize(
     ("given", "message"), [((-1, 2), "max_tokens must be"), ((8, 17), "top_k must be"), ((8, 2.0), "top_k must be")]
 )

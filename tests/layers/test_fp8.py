@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from nibblemoe import Fp4Experts, Fp4Tensor, quantize, reference
+from nibblemoe.kernels.cpu import choice
 from nibblemoe.measure.error import TOLERANCE, layer_error, tolerance
 from nibblemoe.measure.shapes import Shape
 from nibblemoe.reference.fp8 import fp8_rows, fp8_weights
 from tests.builders import arguments, batch, fp4, identity, on, run, same_bits, to_first_expert
 
 pytestmark = pytest.mark.parametrize(
-    "backend", ["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("wgmma", "mma"))], indirect=True
+    "backend", [*choice.NAMES, *(pytest.param(name, marks=pytest.mark.gpu) for name in ("wgmma", "mma"))], indirect=True
 )
 ALWAYS_FP8 = {"precision": "w4a8", "batch_invariant": True}
 SHAPE = Shape(1104, 336, 4, 2)

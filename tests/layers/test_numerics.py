@@ -160,10 +160,10 @@ def test_random_layers(backend, dtype, shape, options):
 
 
 @pytest.mark.parametrize("kept", ["gate_bias", "up_bias", "down_bias"])
-def test_each_bias_works_alone(device, kept):
+def test_each_bias_works_alone(target, kept):
     shape = Shape(160, 96, 8, 3, biases=True)
     given = {name: value for name, value in arguments(shape).items() if name == kept or "bias" not in name}
-    check(given, batch(shape, 1, device))
+    check(given, batch(shape, 1, target))
 
 
 def test_float32_on_the_cpu_ignores_autocast():

@@ -24,9 +24,9 @@ def call_with(layer, ids, weights, dtype=torch.int32):
     return run(layer, x, torch.tensor(ids, dtype=dtype, device=x.device), torch.tensor(weights, device=x.device))
 
 
-def test_no_tokens(device):
-    layer = Fp4Experts(**on(device, arguments(SMALL)))
-    out = layer(*batch(SMALL, 0, device, torch.float16))
+def test_no_tokens(target):
+    layer = Fp4Experts(**on(target, arguments(SMALL)))
+    out = layer(*batch(SMALL, 0, target, torch.float16))
     assert (out.shape, out.dtype) == ((0, SMALL.hidden), torch.float16)
 
 
@@ -121,32 +121,32 @@ def test_16_bit_routing_weights(backend):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_random_problems(device, seed):
+def test_random_problems(target, seed):
     """Sizes, routing and the kernels chosen for them all vary."""
     choice = random.Random(seed)
     format, block = choice.choice([("nvfp4", 16), ("mxfp4", 32)])
     experts = choice.randint(1, 32)
     hidden, inner = (block * choice.randint(1, 40) for _ in range(2))
     shape = Shape(hidden, inner, experts, choice.randint(1, min(16, experts)), format)
-    calls = [batch(shape, choice.randint(low, high), device, seed=seed) for low, high in ((1, 2), (3, 9), (10, 400))]
+    calls = [batch(shape, choice.randint(low, high), target, seed=seed) for low, high in ((1, 2), (3, 9), (10, 400))]
     check(arguments(shape, seed), *((x, ids - choice.randint(0, 2), weights) for x, ids, weights in calls))
 
 
-def test_twenty_repeats_agree(device):
+def test_twenty_repeats_agree(target):
     shape = Shape(1024, 512, 16, 8)
-    layer = Fp4Experts(**on(device, arguments(shape)))
-    for tokens in (1, 4) if device == "cpu" else (1, 4, 257, 4096):
-        call = batch(shape, tokens, device)
+    layer = Fp4Experts(**on(target, arguments(shape)))
+    for tokens in (1, 4) if target == "cpu" else (1, 4, 257, 4096):
+        call = batch(shape, tokens, target)
         first = layer(*call)
         assert all(same_bits(layer(*call), first) for _ in range(20))
 
 
 @pytest.mark.parametrize("portable", [False, True])
-def test_batch_invariance(device, portable):
+def test_batch_invariance(target, portable):
     shape = Shape(1104, 336, 16, 8)
-    x, ids, weights = batch(shape, 8192 if device == "cuda" else 257, device, torch.bfloat16)
+    x, ids, weights = batch(shape, 8192 if target == "cuda" else 257, target, torch.bfloat16)
     layer = check(arguments(shape), (x, ids, weights), batch_invariant=True, portable=portable)
-    x = x.float() if device == "cpu" else x
+    x = x.float() if target == "cpu" else x
     whole = layer(x, ids, weights)
     for tokens in 1, 2, 4, 17, 40, 100, 170, 257, 1000, 4096:
         for part in slice(0, tokens), slice(-tokens, None):

@@ -11,7 +11,7 @@ from torch import nn
 from nibblemoe.formats import NVFP4, Fp4Tensor
 from nibblemoe.formats.input_scale import usable_scales
 from nibblemoe.kernels.blocks import BlockLayout
-from nibblemoe.kernels.cpu import RowLayout
+from nibblemoe.kernels.cpu import StripLayout
 from nibblemoe.kernels.plan import BLOCK_SCALED_MAJORS
 from nibblemoe.kernels.records import RecordLayout
 from nibblemoe.kernels.spec import Geometry, Packed
@@ -41,9 +41,9 @@ def expert_groups(experts: int) -> Iterator[slice]:
     return (slice(start, min(start + step, experts)) for start in range(0, experts, step))
 
 
-def layout_for(geometry: Geometry, device: torch.device) -> RowLayout | RecordLayout | BlockLayout:
+def layout_for(geometry: Geometry, device: torch.device) -> StripLayout | RecordLayout | BlockLayout:
     if device.type != "cuda":
-        return RowLayout(geometry, device)
+        return StripLayout(geometry, device)
     native = geometry.block_scaled and torch.cuda.get_device_capability(device)[0] in BLOCK_SCALED_MAJORS
     return (BlockLayout if native else RecordLayout)(geometry, device)
 

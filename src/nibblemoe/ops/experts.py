@@ -91,3 +91,5 @@ def warm_up(layer: LayerSpec, up: Packed, down: Packed, max_tokens: int, top_k: 
         gpu_kernels("experts").warm_up(
             layer, up, down, max_tokens, range(1, MAX_TOP_K + 1) if top_k is None else [top_k], dtype
         )
+    elif up.weights.is_cpu:
+        cpu.kernel_for(layer.format, layer.precision)

@@ -32,6 +32,7 @@ def block_scaled_gemm(
 ) -> None:  # fmt: skip
     """One program: 128 stored rows by a tile of up to WIDTH pairs. x and `out` are in sorted order."""
     BLOCK: tl.constexpr = P.block
+    ACTIVATION: tl.constexpr = P.activation
     chain.wait(CHAINED)
     entry = tl.load(tiles + tl.program_id(1))
     expert, first, pairs = unpack_tile(entry.to(tl.int32), (entry >> 32).to(tl.int32))
@@ -57,8 +58,8 @@ def block_scaled_gemm(
             sums += tl.load(bias + expert * ROWS + row)[:, None]
         if P.gated:
             gate, up = tl.split(sums.reshape(_TILE // 2, 2, WIDTH).permute(0, 2, 1))
-            sums = gated(gate, up, tl.constexpr(P.activation))
+            sums = gated(gate, up, ACTIVATION)
         elif P.activation is not None:
-            sums = activate(sums, tl.constexpr(P.activation))
+            sums = activate(sums, ACTIVATION)
         column = (tl.program_id(0) * sums.shape[0] + tl.arange(0, sums.shape[0]))[:, None]
         tl.store(out + place[None, :] * OUT_WIDTH + column, sums, (column < OUT_WIDTH) & (pair[None, :] < pairs))

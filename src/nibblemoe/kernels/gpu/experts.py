@@ -29,7 +29,7 @@ def run_experts(
 def activations(
     layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed, down: Packed
 ) -> torch.Tensor:
-    """For checks: what a call that rounds its products' inputs leaves between its products, [T, k, I], before that is rounded."""
+    """For checks: what a call that rounds its products' inputs holds between them, [T, k, I], before rounding."""
     found = [x.new_empty((0, layer.inner), dtype=torch.bfloat16)]
     with torch.cuda.device(x.device):
         gpu = launcher(x.get_device())

@@ -23,7 +23,7 @@ def largest_values(x: tl.tensor, found: tl.tensor, blocks: tl.tensor, parts: tl.
     largest = tl.zeros([_SEARCHED // 8], tl.int32)
     for first in range(tl.program_id(0) % parts * (_SEARCHED // 16), blocks, parts * (_SEARCHED // 16)):
         index = tl.arange(0, _SEARCHED // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
-        values = tl.load(x + first.to(tl.int64) * 16 + index, index // 16 < blocks - first, 0.0)
+        values = tl.load(x + tl.cast(first, tl.int64) * 16 + index, index // 16 < blocks - first, 0.0)
         largest = tl.maximum(largest, tl.max(magnitude_bits(values.to(tl.float32)), 1))
     tl.store(found + tl.program_id(0), tl.max(largest))
 

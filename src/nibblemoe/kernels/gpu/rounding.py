@@ -27,7 +27,8 @@ def round_blocks(values: tl.tensor, factor: tl.tensor) -> tl.tuple:
     largest = tl.max(magnitude_bits(values), 1)
     sound = largest < _INF
     if values.shape[1] == 16:
-        sound &= (factor > 0) & (magnitude_bits(factor) < _INF)
+        factor_bits = factor.to(tl.int32, bitcast=True)
+        sound &= (factor_bits > 0) & (factor_bits < _INF)
         scale = _one_if_zero(tl.div_rn(largest.to(tl.float32, bitcast=True), 6.0 * factor))
         scale = _nearest(tl.minimum(tl.maximum(scale, 2.0**-9), 448.0), 3, -6)
         byte = tl.where(sound, _bits(scale, 3, -6), 0x7F)

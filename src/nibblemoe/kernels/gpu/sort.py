@@ -12,6 +12,7 @@ The remaining programs copy x into the form that the large-batch kernels read.
 """
 
 import triton
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -33,7 +34,7 @@ def read_tile(tiles: gl.tensor, index: gl.tensor, capacity: gl.tensor) -> gl.tup
 
 
 @triton.jit
-def unpack_tile(low: gl.tensor, high: gl.tensor) -> gl.tuple:
+def unpack_tile(low: tl.tensor, high: tl.tensor) -> tl.tuple:
     return low >> 16, high, low & 0xFFFF
 
 

@@ -53,7 +53,7 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _bounds(offsets: tl.tensor, count: tl.tensor, rows: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
-    """The first `count` offsets, made rising and within the rows; the last of them fills the other bins."""
+    """The first `count` offsets, made rising and within the rows."""
     given = tl.load(offsets + tl.arange(0, BINS), tl.arange(0, BINS) < count, 0)
     return tl.associative_scan(tl.minimum(tl.maximum(given, 0), rows).to(tl.int32), 0, _larger)
 
@@ -67,7 +67,7 @@ def assemble_tiles(
     chain.wait(CHAINED, LAST=True)
     first = _bounds(offsets, experts, rows, BINS)
     end = tl.maximum(_bounds(offsets + 1, experts, rows, BINS), first)
-    tiles = (end - first + 127) // 128
+    tiles = tl.where(tl.arange(0, BINS) < experts, (end - first + 127) // 128, 0)
     after, tile = tl.cumsum(tiles, 0), tl.program_id(0)
     if (tile == 0) & (tl.program_id(1) == 0):
         tl.store(starts, 0)
