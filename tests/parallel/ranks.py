@@ -11,8 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import nibblemoe as nm
 
-# Each rank is a fresh fork of one process that has done the slow imports.
-multiprocessing.set_forkserver_preload(["nibblemoe", "pytest", "torch._dynamo", "transformers.modeling_utils"])
+multiprocessing.set_forkserver_preload(["pytest", "tests.parallel.prepared"])
 
 
 def on_ranks(size, function, *arguments):

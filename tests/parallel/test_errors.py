@@ -18,7 +18,7 @@ from tests.builders import arguments, batch, on
 from tests.parallel.ranks import on_ranks
 
 SHAPE = Shape(32, 64, 4, 2)
-TIMEOUT = 3
+TIMEOUT = 2
 
 
 def build(shape=SHAPE, **options):
@@ -124,7 +124,7 @@ def _loses_a_rank(rank, size, form, fate, reports):
     dist.barrier()
     dist.group.WORLD.set_timeout(timedelta(seconds=TIMEOUT))  # only now, since a busy machine starts ranks slowly
     if rank == 1:
-        deadline = time.monotonic() + 20 * TIMEOUT
+        deadline = time.monotonic() + 30 * TIMEOUT
         while fate == "stalls" and len(list(reports.iterdir())) < 2 and time.monotonic() < deadline:
             time.sleep(0.05)
         os._exit(0 if time.monotonic() < deadline else 1)
