@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from nibblemoe.checkpoint.config import QUANT_CONFIG, read_config
+from nibblemoe.checkpoint.config import QUANT_CONFIG, ModelConfig, read_config, read_quantization
 from nibblemoe.checkpoint.dialects import GPT_OSS
 from nibblemoe.checkpoint.errors import CheckpointError
 from nibblemoe.checkpoint.files import INDEX, SINGLE, TensorFiles
@@ -59,11 +59,12 @@ def quantize_checkpoint(
     shared_experts: bool = False,
     device: torch.device | str = "cpu",
     revision: str | None = None,
+    describe: Callable[[Folder], ModelConfig] = read_config,
     progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> Summary:
     """Write `checkpoint` to the new folder `destination`, with its routed experts, and more if asked, in FP4.
 
-    `progress` hears how many bytes of tensors are written, and of how many.
+    `describe` says how the source lays out its experts. `progress` hears how many bytes are written, and of how many.
 
     Raises:
         CheckpointError: The source is damaged, already quantised, or has no routed experts.
@@ -78,10 +79,9 @@ def quantize_checkpoint(
     source = open_source(checkpoint, revision)
     if path.resolve().is_relative_to(source.root.resolve()):
         raise ValueError(f"{path}: lies inside the source, which is never changed; give a folder outside it")
-    config = read_config(source)
-    if config.method:
-        raise CheckpointError(f"{source.name}: is already quantised ({config.method}); give the 16-bit checkpoint")
-    companions, files = _companions(source), TensorFiles(source)
+    if declared := read_quantization(source).method:
+        raise CheckpointError(f"{source.name}: is already quantised ({declared}); give the 16-bit checkpoint")
+    config, companions, files = describe(source), _companions(source), TensorFiles(source)
     plan = make_plan(files, config, recipe)
 
     shards = _shards(plan.steps)

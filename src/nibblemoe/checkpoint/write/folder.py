@@ -15,6 +15,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from rich.filesize import decimal
+
 _PARTIAL = ".partial"
 
 
@@ -51,7 +53,7 @@ def new_folder(path: Path, size: int) -> Iterator[NewFolder]:
     try:
         staging.mkdir(parents=True)
         if size > (free := shutil.disk_usage(staging).free):
-            raise OSError(f"it needs {size / 1e9:.3g} GB of space, and its disk has {free / 1e9:.3g} GB left")
+            raise OSError(f"it needs {decimal(size)} of space, and its disk has {decimal(free)} left")
         folder = NewFolder(staging)
         yield folder
         if os.path.lexists(path):

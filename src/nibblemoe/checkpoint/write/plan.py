@@ -17,15 +17,17 @@ from nibblemoe.checkpoint.write.steps import Copy, Extract, Part, Round, RoundSt
 from nibblemoe.formats.spec import MXFP4, Format
 
 ATTENTION, SHARED_EXPERTS = "attention", "shared experts"
+_STACKED = ("llama4", "gpt_oss")  # the families whose experts ModelOpt does not take apart
 # The dense modules of a layer. Those of one block that match "joined" are multiplied at once by other engines.
 _DENSE = {
     ATTENTION: (
-        r"(?P<block>self_attn|attn|mixer)\."
-        r"(?:(?P<joined>(?:q|k|v|qkv|q_a|kv)_proj|kv_a_proj_with_mqa|wq_a|wkv)|(?:o|out|q_b|kv_b|o_b)_proj|w[qo]_b)"
+        r"(?P<block>self_attn(?:\.\d)?|attn|attention|mixer)\."
+        r"(?:(?P<joined>(?:q|k|v|qkv|q_a|kv)_proj|w(?:q|k|v|qkv|q_a|kv)|(?:kv_a_proj|wkv_a)_with_mqa)"
+        r"|(?:o|out|q_b|kv_b|o_b)_proj|w(?:o|q_b|kv_b|o_b))"
     ),
     SHARED_EXPERTS: (
-        r"(?P<block>(?:\w+\.)?shared_(?:experts?|mlp))\."
-        r"(?:(?P<joined>(?:gate|up|gate_up)_proj|w[13]|input_linear)|down_proj|w2|output_linear)"
+        r"(?P<block>(?:\w+\.)?shared?_(?:experts?|mlp))\."
+        r"(?:(?P<joined>(?:gate|up|gate_up)_proj|w[13]|input_linear|linear_gate)|down_proj|w2|output_linear)"
     ),
 }
 
@@ -57,7 +59,7 @@ def make_plan(files: TensorFiles, config: ModelConfig, recipe: Recipe) -> Plan:
         prefix = next(iter(layer.names)).prefix
         roots.add(prefix.partition("layers.")[0])
         plan.experts.append(prefix.removesuffix(".").removesuffix(".experts") + ".experts")
-        if layout.fused and config.family.transposed and recipe.dialect == MODELOPT:
+        if layout.fused and recipe.dialect == MODELOPT and config.model_type.removesuffix("_text") in _STACKED:
             plan.steps += _stacked_experts(layout, plan.dialect, recipe)
         else:
             plan.steps += _separate_experts(layout, plan.experts[-1], plan.dialect, recipe)

@@ -1,0 +1,119 @@
+import io
+import json
+import re
+import shutil
+import sys
+
+import pytest
+import torch
+
+from nibblemoe.integrations import load_model
+from tests.checkpoint.builders import MODELS, editing_json
+from tests.cli.test_main import run
+
+EXACTLY = "--device", "cpu", "--dtype", "fp32"
+
+
+def generate(capsys, model, *arguments):
+    return run(capsys, "generate", str(model), "--max-new-tokens", "8", *arguments)
+
+
+def outcome(capsys, model, *arguments):
+    status, out, err = generate(capsys, model, *arguments, "--json")
+    assert status == 0, err
+    return json.loads(out)
+
+
+def continuation(tiny, text, checkpoint=None, **options):
+    """What transformers' own loop makes of it."""
+    ids = tiny.tokenizer(text, add_special_tokens=False, return_tensors="pt").input_ids
+    model = load_model(checkpoint or tiny.quantized, dtype=torch.float32, **options)
+    return tiny.tokenizer.decode(model.generate(ids, max_new_tokens=8)[0, ids.shape[1] :], skip_special_tokens=True)
+
+
+def test_text_goes_to_standard_output_and_figures_to_standard_error(capsys, tiny):
+    status, out, err = generate(capsys, tiny.quantized, "w1 w2", *EXACTLY)
+    assert (status, out) == (0, continuation(tiny, "user w1 w2 assistant") + "\n")
+    assert re.search(r"8 tokens after a prompt of 4: .* tokens/s .*\nPeak memory: .*B on the host", err)
+
+
+@pytest.mark.parametrize(
+    ("options", "prompt"), [(["--raw"], "<s> w1 w2"), (["--system", "w7"], "system w7 user w1 w2 assistant")]
+)
+def test_what_the_model_is_given(capsys, tiny, options, prompt):
+    got = outcome(capsys, tiny.quantized, "w1 w2", *options, *EXACTLY)
+    assert (got["text"], got["prompt_tokens"]) == (continuation(tiny, prompt), len(prompt.split()))
+
+
+def test_the_prompt_can_be_piped(capsys, tiny, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("w1 w2 w3\n"))
+    assert outcome(capsys, tiny.quantized, "-")["prompt_tokens"] == 5
+
+
+def test_a_16_bit_model_is_quantised_on_load(capsys, tiny):
+    got = outcome(capsys, tiny.original, "w1", "--format", "mxfp4", *EXACTLY)
+    assert got["model"].endswith("quantised on load to MXFP4 by search")
+    assert got["text"] == continuation(tiny, "user w1 assistant", tiny.original, quantize="mxfp4", method="search")
+
+
+def test_a_seed_repeats_its_draws(capsys, tiny, device):
+    options = "w1", "--device", device, "--temperature", "2", "--seed"
+    first, again, other = (outcome(capsys, tiny.quantized, *options, seed)["text"] for seed in "112")
+    assert first == again != other
+
+
+def test_the_tokenizers_end_token_stops_the_text(capsys, tiny, tmp_path):
+    first = outcome(capsys, tiny.quantized, "w1", *EXACTLY)["text"].split()[0]
+    folder = shutil.copytree(tiny.quantized, tmp_path / "model")
+    with editing_json(folder / "tokenizer_config.json") as settings:
+        settings["eos_token"] = first
+    got = outcome(capsys, folder, "w1", *EXACTLY)
+    assert (got["text"], got["new_tokens"], got["tokens_per_second"]) == ("", 0, None)
+    assert "0 tokens after a prompt of 3 (" in generate(capsys, folder, "w1", *EXACTLY)[2]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [(), ("--experts-device", "cpu")])
+def test_on_a_gpu(capsys, tiny, options):
+    got = outcome(capsys, tiny.quantized, "w1 w2", "--device", "cuda", "--dtype", "fp16", *options)
+    assert got["text"].split()[:3] == continuation(tiny, "user w1 w2 assistant").split()[:3]
+    assert got["peak_gpu_bytes"] > 0
+
+
+def test_a_model_without_a_tokenizer_can_borrow_one(capsys, tiny):
+    status, _, err = generate(capsys, MODELS / "gptoss_mxfp4", "w1")
+    assert (status, err) == (1, f"error: {MODELS / 'gptoss_mxfp4'}: has no tokenizer; name one with --tokenizer\n")
+    assert outcome(capsys, MODELS / "gptoss_mxfp4", "w1", "--tokenizer", str(tiny.original))["prompt_tokens"] == 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ([" "], "PROMPT"),
+        (["w1", "--raw", "--system", "w2"], "--system"),
+        (["w1", "--precision", "w2a2"], "--precision"),
+        (["w1", "--experts-device", "disk"], "--experts-device"),
+        (["w1", "--format", "mxfp4"], "--format"),
+        (["w1", "--temperature", "1", "--top-p", "0"], "top_p"),
+    ],
+)
+def test_a_mistake_is_one_line(capsys, tiny, arguments, named):
+    status, out, err = generate(capsys, tiny.quantized, *arguments)
+    assert (bool(status), out, err.count("\n")) == (True, "", 1)
+    assert named in err
+
+
+@pytest.mark.parametrize(("file", "named"), [("tokenizer.json", "tokenizer"), ("chat_template.jinja", "--raw")])
+def test_a_damaged_tokenizer_is_one_line(capsys, tiny, tmp_path, file, named):
+    folder = shutil.copytree(tiny.quantized, tmp_path / "model")
+    (folder / file).write_text("{% if")
+    status, _, err = generate(capsys, folder, "w1")
+    assert (status, err.count("\n")) == (1, 1)
+    assert named in err.replace(str(folder), "")
+
+
+def test_without_transformers(capsys, tiny, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    status, _, err = generate(capsys, tiny.quantized, "w1")
+    assert (status, err.count("\n")) == (1, 1)
+    assert "nibblemoe[transformers]" in err
