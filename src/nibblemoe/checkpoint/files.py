@@ -84,6 +84,8 @@ class TensorFiles:
         self._download = download
         self._headers: dict[str, dict[str, Entry]] = {}
         index = source.read_json(INDEX)
+        if index is not None and _is_left_over(source, self._from_index(index)):
+            index = None
         self.file_of = self._from_headers() if index is None else self._from_index(index)
         self.listing = INDEX if index is not None else next(iter(self._headers))  # where to say a name is absent
 
@@ -151,6 +153,11 @@ class TensorFiles:
                 if file not in files:
                     raise CheckpointError(f"{self.source.where(file)}: this shard is missing")
         return [shard.string for shard in shards]
+
+
+def _is_left_over(source: Folder, file_of: dict[str, str]) -> bool:
+    """Saving one file over a sharded checkpoint, transformers removes the shards and leaves their index."""
+    return (source.root / SINGLE).is_file() and not any((source.root / file).exists() for file in {*file_of.values()})
 
 
 def _read_header(path: Path | None, where: str, wanted: str | None) -> dict[str, Entry]:

@@ -84,11 +84,11 @@ def check_layer(layer: StoredLayer, config: ModelConfig) -> Layout:
     for expert in [None] if count is None else range(count):
         _check_complete(layer, expert, roles, config)
 
+    interleaved = config.family.interleaved or any(name.projection == "w13" for name in layer.names)
+
     def shaped(transposed: bool) -> Layout:
         sizes = _sizes(layer, config, count, transposed)
-        layout = Layout(
-            layer.index, dialect, layer.projections, roles, *sizes, fused, transposed, config.family.interleaved
-        )
+        layout = Layout(layer.index, dialect, layer.projections, roles, *sizes, fused, transposed, interleaved)
         _check_shapes(layout, config)
         return layout
 

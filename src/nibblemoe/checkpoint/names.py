@@ -8,11 +8,16 @@ from dataclasses import dataclass
 
 # The roots are those of language models: draft ("mtp.") and vision layers are numbered apart, and are left out.
 _EXPERT_TENSOR = re.compile(
-    r"(?:(?:model|language_model|backbone|thinker)\.)*layers\.(?P<layer>\d{1,9})\."
-    r"(?:(?:\w+\.)?experts\.(?!e_score_correction_bias$)|block_sparse_moe\.(?=(?:input|output)_linear\.))"
+    r"(?:(?:model|language_model|backbone|thinker|llm|encoder|decoder)\.)*layers\.(?P<layer>\d{1,9})\."
+    r"(?:(?:\w+\.)?experts\.(?!e_score_correction_bias$|post_expert_norm\.)"
+    r"|block_sparse_moe\.(?=(?:input|output)_linear\.)"  # Granite
+    r"|moe\.(?=(?:gate|up|down)_proj\.)"  # Step
+    r"|feed_forward\.(?=(?:up|down)_proj(?:_|$)))"  # Ergo
 )
 _ROLES = {
     "gate_up_proj": "gate_up",
+    "w13": "gate_up",
+    "fc1": "gate_up",
     "input_linear": "gate_up",
     "gate_proj": "gate",
     "w1": "gate",
@@ -20,6 +25,7 @@ _ROLES = {
     "w3": "up",
     "down_proj": "down",
     "w2": "down",
+    "fc2": "down",
     "output_linear": "down",
 }
 _TAIL = re.compile(rf"(?:(?P<expert>0|[1-9]\d{{0,8}})\.)?(?P<projection>{'|'.join(_ROLES)})(?:[._](?P<field>[a-z].*))?")
@@ -42,9 +48,10 @@ class Name:
     def __str__(self) -> str:
         if self.expert is not None:
             return f"{self.prefix}{self.expert}.{self.projection}.{self.field}"
-        if self.projection.endswith("_linear"):
+        if self.projection.endswith(("_linear", "fc1", "fc2")) or self.prefix.endswith(".moe."):
             return f"{self.prefix}{self.projection}.{self.field}"
-        return self.prefix + self.projection + ("" if self.field == "weight" else f"_{self.field}")
+        bare = self.field == "weight" and self.projection.endswith("_proj")
+        return self.prefix + self.projection + ("" if bare else f"_{self.field}")
 
 
 def names_by_layer(names: Iterable[str]) -> dict[int, list[str]]:
@@ -68,4 +75,4 @@ def parse_name(name: str) -> Name | None:
 def usual_projection(role: str, like: str) -> str:
     """The spelling of `role` that goes with the projection `like`."""
     spellings = [projection for projection, its_role in _ROLES.items() if its_role == role]
-    return spellings[0] if like.endswith("_proj") else spellings[-1]
+    return max(spellings, key=lambda spelling: (spelling[-4:] == like[-4:], spelling[0] == like[0]))

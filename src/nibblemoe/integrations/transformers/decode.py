@@ -14,7 +14,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from nibblemoe.integrations.transformers.graph import GraphDecoder, NotCapturable
+from nibblemoe.integrations.transformers.graph import GraphDecoder, NotCapturable, next_logits
 
 _log = logging.getLogger("nibblemoe")
 
@@ -32,9 +32,8 @@ class EagerDecoder:
 
     @torch.no_grad()
     def step(self, token: torch.Tensor) -> torch.Tensor:
-        output = self._model(input_ids=token, past_key_values=self._cache, use_cache=True, logits_to_keep=1)
-        self._cache = output.past_key_values
-        return output.logits[:, -1]
+        logits, self._cache = next_logits(self._model, token, self._cache)
+        return logits
 
 
 def stream_tokens(

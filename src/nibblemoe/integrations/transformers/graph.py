@@ -6,6 +6,7 @@ to the next must lie in tensors that stay where they are. Both are checked befor
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import warnings
 from collections.abc import Callable, Iterator
@@ -28,7 +29,7 @@ class GraphDecoder:
 
     @torch.no_grad()
     def __init__(self, model: PreTrainedModel, length: int, *, compile: bool = False):
-        self._model, device = model, _one_gpu(model)
+        self._model, self._length, self._room, device = model, length, 0, _one_gpu(model)
         self._cache = _static_cache(model, max(length, 8))  # with room for the steps below
         self._token = torch.zeros((1, 1), dtype=torch.int64, device=device)
         self._position = torch.zeros_like(self._token)
@@ -45,13 +46,21 @@ class GraphDecoder:
     @torch.no_grad()
     def prefill(self, tokens: torch.Tensor) -> torch.Tensor:
         """Start a sequence with `tokens` [1, T], and return the logits [1, V] of the next."""
+        self._room = self._length
+        self._take_room(tokens.shape[1])
         self._cache.reset()
         self._position.fill_(tokens.shape[1])
         return self._run(tokens, torch.arange(tokens.shape[1], device=tokens.device)[None])
 
     def step(self, token: torch.Tensor) -> torch.Tensor:
+        self._take_room(1)
         self._token.copy_(token)
         return self._replay()
+
+    def _take_room(self, tokens: int) -> None:
+        if tokens > self._room:
+            raise ValueError(f"the cache has room for {self._room} more of its {self._length} tokens, not {tokens}")
+        self._room -= tokens
 
     def _step(self) -> torch.Tensor:
         logits = self._run(self._token, self._position)
@@ -59,10 +68,16 @@ class GraphDecoder:
         return logits
 
     def _run(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        output = self._model(
-            input_ids=tokens, position_ids=positions, past_key_values=self._cache, use_cache=True, logits_to_keep=1
-        )
-        return output.logits[:, -1]
+        return next_logits(self._model, tokens, self._cache, position_ids=positions)[0]
+
+
+def next_logits(
+    model: PreTrainedModel, tokens: torch.Tensor, cache: Cache | None, **keywords: Any
+) -> tuple[torch.Tensor, Cache]:
+    """The logits [1, V] of the token after `tokens`, and the cache, under whichever name transformers has for it."""
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    output = model(input_ids=tokens, use_cache=True, logits_to_keep=1, **{name: cache}, **keywords)
+    return output.logits[:, -1], output[name]
 
 
 def _one_gpu(model: PreTrainedModel) -> torch.device:
@@ -155,6 +170,7 @@ def _compiled_layers(model: PreTrainedModel, cache: Cache) -> Iterator[None]:
         (index, layer)
         for index, (layer, kept) in enumerate(zip(model.get_decoder().layers, cache.layers, strict=False))
         if type(kept) is StaticLayer and "forward" not in vars(layer)
+        if {getattr(module, "layer_idx", None) for module in layer.modules()} <= {None, index}
     ]
     compiled = {type(layer): torch.compile(type(layer).forward, dynamic=False) for _, layer in layers}
     for index, layer in layers:

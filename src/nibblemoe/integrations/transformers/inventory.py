@@ -25,7 +25,7 @@ from nibblemoe.checkpoint.errors import CheckpointError, listed
 from nibblemoe.checkpoint.files import INDEX, Entry, TensorFiles
 from nibblemoe.checkpoint.layout import Layout, check_layer, find_layer
 from nibblemoe.checkpoint.linear import StoredLinear, find_linears
-from nibblemoe.checkpoint.names import names_by_layer
+from nibblemoe.checkpoint.names import names_by_layer, parse_name
 from nibblemoe.checkpoint.source import CONFIG
 from nibblemoe.integrations.transformers.experts import describe, find_experts, layer_index
 from nibblemoe.integrations.transformers.skeleton import Skipped
@@ -67,6 +67,7 @@ class Inventory:
     """Keys are the model's names, except that `skipped` has the files'."""
 
     experts: dict[str, StoredExperts] = field(default_factory=dict)
+    twins: dict[str, str] = field(default_factory=dict)  # experts that are tied to those of another module
     linears: dict[str, StoredLinear] = field(default_factory=dict)  # the modules that stay quantised
     tensors: dict[str, Stored] = field(default_factory=dict)
     conversions: dict[str, Conversion] = field(default_factory=dict)  # under the first of its results
@@ -114,19 +115,23 @@ def take_inventory(model: PreTrainedModel, files: TensorFiles, settings: Quantiz
     wanted = {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if name not in packed}
     namer, rest = _Namer(model, wanted), dict.fromkeys(files.file_of)
 
-    by_layer = names_by_layer(rest)
+    by_layer, owners = names_by_layer(rest), dict[int | None, str]()
     for path, module in modules.items():
-        config, index = describe(module, model.config.model_type, settings, where), layer_index(path)
-        own = {name.removeprefix(path) for name in wanted if name.startswith(f"{path}.")}
-        names = [name for name in by_layer.get(index, ()) if not name.endswith(tuple(own))]
-        if index is None or not names:
+        if (owner := owners.setdefault(index := layer_index(path), path)) != path:
+            inventory.twins[path] = owner
+            continue
+        if index not in by_layer:
             raise CheckpointError(f"{files.source.where(files.listing)}: {path}: all of its tensors are missing")
+        config, names = describe(module, model.config.model_type, settings, where), by_layer[index]
+        for name in names:
+            del rest[name]
+        if ".text_moe." in path:  # ERNIE-VL numbers its experts for images after those for text
+            inventory.skipped |= {name: TOWER for name in names if _expert_number(name) >= module.num_experts}
+            names = [name for name in names if name not in inventory.skipped]
         inventory.experts[path] = StoredExperts(config, _checked_layout(files, index, names, config), names)
         if inventory.experts[path].layout.dialect.format is None:  # so that the transforms that they need count as used
             for name in names:
                 namer(name)
-        for name in names:
-            rest.pop(name, None)
 
     towers = tuple(f"{path}." for path, module in model.named_modules() if isinstance(module, Skipped))
     for key in rest:
@@ -142,6 +147,10 @@ def take_inventory(model: PreTrainedModel, files: TensorFiles, settings: Quantiz
     _check_listed(inventory, model, files)
     inventory.transforms = [used for used in namer.transforms if used.was_used() and not isinstance(used, PrefixChange)]
     return inventory
+
+
+def _expert_number(name: str) -> int:
+    return getattr(parse_name(name), "expert", None) or 0
 
 
 def _checked_layout(files: TensorFiles, index: int, names: list[str], config: ModelConfig) -> Layout:

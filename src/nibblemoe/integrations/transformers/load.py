@@ -6,9 +6,11 @@ numbers, and it stacks a layer's experts in 16 bits. Its table of names and conv
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -22,6 +24,7 @@ from nibblemoe.checkpoint.files import Entry, TensorFiles
 from nibblemoe.checkpoint.layout import Layout
 from nibblemoe.checkpoint.linear import StoredLinear
 from nibblemoe.checkpoint.load import LoadOptions, build_layer
+from nibblemoe.checkpoint.read import _row_slices as row_slices
 from nibblemoe.checkpoint.source import one_line, open_source
 from nibblemoe.formats.fp8 import Fp8Matrix
 from nibblemoe.formats.spec import Format
@@ -68,14 +71,22 @@ def load(
     packed = _packed_experts(inventory, options.quantize)
     for path, stored in packed.items():
         replace_experts(model, path)
-        offloaded = placement.experts_device is not None
-        model.get_submodule(path).packed = _Room(0 if offloaded else _packed_size(stored.layout, options.quantize))
+        model.get_submodule(path).packed = _Room(
+            0 if placement.experts_device else _packed_size(stored.layout, options.quantize)
+        )
     for path, linear in inventory.linears.items():
         model.set_submodule(path, _Room(linear.nbytes))
-        model.all_tied_weights_keys.pop(f"{path}.weight", None)
+    for twin, path in inventory.twins.items():
+        model.set_submodule(twin, model.get_submodule(path))
+    replaced = tuple(f"{path}." for path in (*inventory.experts, *inventory.twins, *inventory.linears))
+    for name, other in list(model.all_tied_weights_keys.items()):
+        if name.startswith(replaced) or other.startswith(replaced):
+            del model.all_tied_weights_keys[name]
 
     devices = placement.resolve(model)
     homes = {path: placement.experts_device or devices[path] for path in packed}
+    offloaded = {path for path in packed if placement.experts_device or path in devices.named}
+    devices = devices.without(offloaded)
     check_activations("dtype", dtype, any(home.type == "cuda" for home in homes.values()))
     _load_dense(model, inventory, devices, dtype, options.precision)
     for path in inventory.experts.keys() - packed.keys():
@@ -86,7 +97,7 @@ def load(
     for path, stored in packed.items():
         experts = model.get_submodule(path)
         experts.packed = build_layer(files, stored.config, stored.layout.index, stored.names, homes[path], options)
-        experts.offloaded = placement.experts_device is not None
+        experts.offloaded = path in offloaded
     enable_saving(model, inventory)
     model.skipped_tensors = inventory.skipped
     _report(source.name, inventory)
@@ -115,11 +126,11 @@ def _packed_size(layout: Layout, quantize: Format | None) -> int:
 def _load_dense(
     model: PreTrainedModel, inventory: Inventory, devices: Devices, dtype: torch.dtype, precision: str
 ) -> None:
-    tensors = dict(inventory.tensors)
+    plain = dict(inventory.tensors)
     for path, linear in inventory.linears.items():
-        bias = tensors.pop(f"{path}.bias", None)
+        bias = plain.pop(f"{path}.bias", None)
         model.set_submodule(path, _linear(linear, bias, dtype, precision).to(devices[path]))
-    for name, source in tensors.items():
+    for name, source in plain.items():
         _put(model, name, _values(source), devices[name])
     for name, conversion in inventory.conversions.items():
         for target, values in _convert(model, name, conversion).items():
@@ -129,7 +140,10 @@ def _load_dense(
         owner, _, field = name.rpartition(".")
         if not buffer.is_meta and not name.startswith(tuple(f"{path}." for path in inventory.linears)):
             setattr(model.get_submodule(owner), field, buffer.to(devices[name]))
-    empty = {name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter.is_meta}
+    tensors = itertools.chain(
+        model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
+    )
+    empty = {name for name, tensor in tensors if tensor.is_meta}
     model.tie_weights(missing_keys=empty, recompute_mapping=False)
 
 
@@ -168,24 +182,19 @@ def _put(model: PreTrainedModel, name: str, values: torch.Tensor, device: torch.
 
 def _load_unpacked_experts(model: PreTrainedModel, path: str, stored: StoredExperts, device: torch.device) -> None:
     """Into transformers' own module, from any spelling that the exporters use."""
-    module, layout = model.get_submodule(path), stored.layout
+    module, layout, family = model.get_submodule(path), stored.layout, stored.config.family
     for name, like in list(module.named_parameters(recurse=False)):
         _put(model, f"{path}.{name}", torch.empty_like(like, device=device), device)
-    gate, up = (
-        (slice(0, None, 2), slice(1, None, 2))
-        if layout.interleaved
-        else (slice(layout.inner), slice(layout.inner, None))
-    )
-    rows = {"gate": gate, "up": up} if "gate" in layout.roles else {}
-    for (only, role), fields in layout.projections.items():
-        stem, own = "gate_up_proj" if role in rows else f"{role}_proj", rows.get(role, slice(None))
-        weights = module.get_parameter(stem).mT if stored.config.family.transposed else module.get_parameter(stem)
-        for expert in range(layout.experts) if only is None else [only]:
-            within = expert if only is None else None
-            matrix = fields["weight"].read(within)
-            weights[expert, own] = matrix.T if layout.transposed else matrix
-            if BIAS in fields:
-                module.get_parameter(f"{stem}_bias")[expert, own] = fields[BIAS].read(within)
+    joined = row_slices(replace(layout, interleaved=family.interleaved), "gate_up") if family.gated else {}
+    for expert, role in itertools.product(range(layout.experts), layout.roles):
+        fields, within = layout.projections[None if layout.fused else expert, role], expert if layout.fused else None
+        matrix = fields["weight"].read(within)
+        for part, rows in row_slices(layout, role).items():
+            stem, place = "gate_up_proj" if part in joined else f"{part}_proj", joined.get(part, slice(None))
+            weights = module.get_parameter(stem)[expert]
+            (weights.T if family.transposed else weights)[place] = (matrix.T if layout.transposed else matrix)[rows]
+            if family.biased:
+                module.get_parameter(f"{stem}_bias")[expert, place] = fields[BIAS].read(within)[rows]
 
 
 def _report(checkpoint: str, inventory: Inventory) -> None:

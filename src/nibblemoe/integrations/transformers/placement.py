@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,25 +52,28 @@ class Placement:
 
 @dataclass(frozen=True)
 class Devices:
-    devices: dict[str, torch.device]
+    named: dict[str, torch.device]
 
     def __getitem__(self, name: str) -> torch.device:
         """The device of a module or tensor: that of the nearest module above it that has one."""
         path = name
-        while path not in self.devices:
+        while path not in self.named:
             if not path:
                 raise ValueError(f"device_map gives no device for {name}")
             path = path.rpartition(".")[0]
-        return self.devices[path]
+        return self.named[path]
+
+    def without(self, paths: Collection[str]) -> Devices:
+        return Devices({path: device for path, device in self.named.items() if path not in paths})
 
     def dispatch(self, model: PreTrainedModel) -> None:
         """Have activations follow the modules from device to device."""
-        if len(set(self.devices.values())) > 1:
+        if len(set(self.named.values())) > 1:
             from accelerate import dispatch_model
 
             # With a GPU as the main device, accelerate would copy the host's weights to it for every call.
-            main = "cpu" if torch.device("cpu") in self.devices.values() else None
-            names = {path: "cpu" if device.type == "cpu" else device.index for path, device in self.devices.items()}
+            main = "cpu" if torch.device("cpu") in self.named.values() else None
+            names = {path: "cpu" if device.type == "cpu" else device.index for path, device in self.named.items()}
             dispatch_model(model, names, main_device=main, skip_keys=model._skip_keys_device_placement)
 
 

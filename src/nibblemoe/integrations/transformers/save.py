@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.core_model_loading import WeightRenaming, rename_source_key
+from transformers.core_model_loading import WeightRenaming, WeightTransform, rename_source_key, revert_weight_conversion
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -31,16 +33,17 @@ _log = logging.getLogger("nibblemoe")
 
 
 def enable_saving(model: PreTrainedModel, inventory: Inventory) -> None:
-    model.hf_quantizer = PackedWeights({path: _spellings(stored.layout) for path, stored in inventory.experts.items()})
-    model._weight_conversions = inventory.transforms  # transformers undoes them as it saves
+    spellings = {path: _spellings(stored.layout) for path, stored in inventory.experts.items()}
+    model.hf_quantizer = PackedWeights(inventory.transforms, spellings)
+    model._weight_conversions = []  # undone by us, since a renaming meant for another module may match an expert
 
 
 class PackedWeights(HfQuantizer):
     """transformers asks a model's quantiser what to save, and whether the model may be trained and compiled."""
 
-    def __init__(self, spellings: Mapping[str, Mapping[str, str]]):
+    def __init__(self, transforms: list[WeightTransform], spellings: Mapping[str, Mapping[str, str]]):
         super().__init__(QuantizationConfigMixin(quant_method=MODELOPT))
-        self._spellings = spellings
+        self._transforms, self._spellings = transforms, spellings
 
     def is_serializable(self) -> bool:
         return True
@@ -54,39 +57,51 @@ class PackedWeights(HfQuantizer):
         return True
 
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[Tensors, dict[str, str]]:
-        """The tensors under the model's names. The config is told of their dialect."""
-        tensors, schemes, apart = _plain_tensors(model), {}, False
-        kept = [
-            name.removesuffix(".weight")
-            for name, tensor in tensors.items()
-            if name.endswith(".weight") and tensor.ndim == 2
-        ]
+        """The tensors under their names in the files. The config is told of their dialect."""
+        tensors, schemes = self._plain_tensors(model), {}
+        kept = [name.removesuffix(".weight") for name, tensor in tensors.items() if _is_matrix(name, tensor)]
+        apart = False
         for path, module in model.named_modules():
             if isinstance(module, RoutedExperts):
                 stacks = _stacks(path, module.packed)
                 native = model.config.model_type == "gpt_oss" and module.packed.format == MXFP4.name
                 fields = _gpt_oss_experts(stacks) if native else _separate_experts(stacks, self._spellings[path])
-                schemes[path] = _fp4_scheme(stacks["up"])
-                apart |= not stacks.get("gate", stacks["up"]).weight.global_scale.equal(
-                    stacks["up"].weight.global_scale
-                )
+                scheme, up = _fp4_scheme(stacks["up"]), stacks["up"].weight
+                apart |= "gate" in stacks and not stacks["gate"].weight.global_scale.equal(up.global_scale)
             elif isinstance(module, Fp8Linear):
-                fields, schemes[path] = _fp8_linear(module)
+                fields, scheme = _fp8_linear(module)
             elif isinstance(module, QuantizedLinear):
                 projection = _on_host(module)[""]
-                fields, schemes[path] = _fp4_fields(projection), _fp4_scheme(projection)
+                fields, scheme = _fp4_fields(projection), _fp4_scheme(projection)
             else:
+                kept += [self._saved_name(path)] if path in self._spellings else []
                 continue
-            tensors |= {f"{path}.{key}": tensor for key, tensor in fields.items()}
+            name = self._saved_name(path)
+            tensors |= {f"{name}.{key}": tensor for key, tensor in fields.items()}
+            schemes[name] = scheme
         if apart:
             _log.warning(
                 "gate and up are saved with their own global scales. load_model reads that exactly, but some engines "
                 "use one for both; `nibblemoe quantize` writes checkpoints for those"
             )
-        model.config.quantization_config = _settings(
-            model, schemes, kept + [path for path in self._spellings if path not in schemes]
-        )
+        model.config.quantization_config = _settings(model.config.model_type, schemes, kept)
         return tensors, {}
+
+    def _plain_tensors(self, model: PreTrainedModel) -> Tensors:
+        """What transformers would save of the modules that are not quantised."""
+        as_loaded = copy.copy(model)
+        as_loaded._weight_conversions = self._transforms
+        return revert_weight_conversion(as_loaded, remove_tied_weights_from_state_dict(_plain_state(model), model))
+
+    def _saved_name(self, path: str) -> str:
+        renamings = [transform for transform in self._transforms if isinstance(transform, WeightRenaming)]
+        undone = [renaming.reverse_transform() for renaming in reversed(renamings)]
+        name = rename_source_key(f"{path}.weight", undone, [])[0].removesuffix(".weight")
+        return name.replace(".text_moe.experts", ".experts")  # as ERNIE-VL's files have them
+
+
+def _is_matrix(name: str, tensor: torch.Tensor) -> bool:
+    return name.endswith(".weight") and tensor.ndim == 2 and ".experts." not in name
 
 
 def _spellings(layout: Layout) -> dict[str, str]:
@@ -97,13 +112,13 @@ def _spellings(layout: Layout) -> dict[str, str]:
     return spellings
 
 
-def _plain_tensors(module: nn.Module, prefix: str = "") -> Tensors:
+def _plain_state(module: nn.Module, prefix: str = "") -> Tensors:
     """The state dict without the quantised modules, whose own would be a second copy on their device."""
     tensors: Tensors = {}
     module._save_to_state_dict(tensors, prefix, keep_vars=False)
     for name, child in module.named_children():
         if not isinstance(child, QuantizedLinear) and not (isinstance(module, RoutedExperts) and name == "packed"):
-            tensors |= _plain_tensors(child, f"{prefix}{name}.")
+            tensors |= _plain_state(child, f"{prefix}{name}.")
     return tensors
 
 
@@ -164,25 +179,17 @@ def _fp8_linear(linear: Fp8Linear) -> tuple[Tensors, Scheme]:
     return {field: tensor for field, tensor in fields.items() if tensor is not None}, scheme
 
 
-def _settings(model: PreTrainedModel, schemes: Mapping[str, Scheme], kept: Collection[str]) -> dict[str, Any]:
+def _settings(model_type: str, schemes: Mapping[str, Scheme], kept: Collection[str]) -> dict[str, Any]:
     """config.json's quantization_config."""
-    table = {_saved_name(model, path): scheme for path, scheme in schemes.items()}
-    ignored = [_saved_name(model, path) for path in kept]
-    algorithms = {scheme["quant_algo"] for scheme in table.values()}
-    only_experts = all(path.endswith(".experts") for path in schemes)
-    if model.config.model_type == "gpt_oss" and algorithms == {"W4A16_MXFP4"} and only_experts:
+    algorithms = {scheme["quant_algo"] for scheme in schemes.values()}
+    only_mxfp4 = algorithms == {"W4A16_MXFP4"}
+    if model_type == "gpt_oss" and only_mxfp4 and all(name.endswith(".experts") for name in schemes):
         return declare.gpt_oss_settings()
-    settings, _ = declare.modelopt_settings(MXFP4 if algorithms == {"W4A16_MXFP4"} else NVFP4, table, ignored)
+    settings, _ = declare.modelopt_settings(MXFP4 if only_mxfp4 else NVFP4, schemes, kept)
     if algorithms == {"NVFP4"}:
         (group,) = settings["config_groups"].values()
         group["input_activations"], settings["quant_algo"] = group["weights"], "NVFP4"
     elif algorithms != {settings["quant_algo"]}:
         del settings["config_groups"], settings["group_size"]
-        settings |= {"quant_algo": "MIXED_PRECISION", "quantized_layers": table}
+        settings |= {"quant_algo": "MIXED_PRECISION", "quantized_layers": dict(schemes)}
     return settings
-
-
-def _saved_name(model: PreTrainedModel, path: str) -> str:
-    renamings = [transform for transform in model._weight_conversions if isinstance(transform, WeightRenaming)]
-    undone = [renaming.reverse_transform() for renaming in reversed(renamings)]
-    return rename_source_key(f"{path}.weight", undone, [])[0].removesuffix(".weight")

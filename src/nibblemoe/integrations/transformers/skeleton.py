@@ -40,7 +40,7 @@ def build_skeleton(source: Folder, dtype: torch.dtype, attn_implementation: str 
     except (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError) as error:
         cause = f"{error} is not a name that it knows" if isinstance(error, KeyError) else one_line(error)
         raise CheckpointError(f"{where}: transformers cannot build a {model_class.__name__}: {cause}") from error
-    model.name_or_path = model.config.name_or_path = source.name  # where a pipeline looks for the tokenizer
+    model.name_or_path = model.config.name_or_path = source.name
     if model.can_generate() and source.read_json(_GENERATION_CONFIG) is not None:
         try:
             model.generation_config = GenerationConfig.from_pretrained(source.root)
@@ -92,14 +92,15 @@ def _language_model(config: PreTrainedConfig, where: str) -> tuple[type[PreTrain
 
 
 def _drop_towers(model: PreTrainedModel) -> None:
-    """Keep the modules that are built from the text config, those that hold them, and the head."""
+    """Keep the modules that are built from the text config, those that hold them, a decoder and the head."""
     text = model.config.get_text_config()
     if text is model.config:
         return
+    kept = {model.get_output_embeddings(), getattr(model.base_model, "decoder", None)}
 
     def drop(parent: nn.Module, prefix: str) -> None:
         for name, child in parent.named_children():
-            if child is model.get_output_embeddings() or _is_built_from(child, text):
+            if child in kept or _is_built_from(child, text):
                 continue
             if any(_is_built_from(module, text) for module in child.modules()):
                 drop(child, f"{prefix}{name}.")
@@ -107,6 +108,8 @@ def _drop_towers(model: PreTrainedModel) -> None:
                 setattr(parent, name, Skipped(prefix + name))
 
     drop(model, "")
+    for path in [path for path, _ in model.named_modules() if path.endswith(".vision_moe.experts")]:
+        model.set_submodule(path, Skipped(path))
 
 
 def _is_built_from(module: nn.Module, config: PreTrainedConfig) -> bool:
@@ -115,10 +118,13 @@ def _is_built_from(module: nn.Module, config: PreTrainedConfig) -> bool:
 
 def _keep_in_float32(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """The tensors, such as a router's bias, that the family does not round to 16 bits."""
-    if patterns := [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]:
-        for name, tensor in model.state_dict(keep_vars=True).items():
-            if tensor.is_floating_point() and re.search("|".join(patterns), name):
-                tensor.data = tensor.data.float()
+    patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        # In transformers 5.17 this family's float32 norms would pass float32 on to layers that refuse it.
+        if model.config.model_type == "deepseek_v4" and name.endswith("norm.weight"):
+            continue
+        if tensor.is_floating_point() and any(re.search(pattern, name) for pattern in patterns):
+            tensor.data = tensor.data.float()
 
 
 def _compute_buffers(model: PreTrainedModel) -> None:

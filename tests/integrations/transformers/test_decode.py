@@ -1,0 +1,119 @@
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+
+import nibblemoe as nm
+from nibblemoe.integrations.transformers import graph
+from nibblemoe.integrations.transformers.decode import EagerDecoder, _chooser, stream_tokens
+from tests.checkpoint.builders import MODELS
+from tests.integrations.transformers.builders import MIXED, TOKENS, assert_close, assert_resembles, changed, logits
+
+PROMPT = TOKENS[0, :3].tolist()
+# Latent attention with quantised dense layers; sliding windows; chunks; a recurrent state.
+WINDOWS = {MIXED: {}, "gptoss_mxfp4": {"sliding_window": 4}, "modelopt_nvfp4_llama4": {"attention_chunk_size": 4}}
+WINDOWS["modelopt_nvfp4_nemotron_h"] = {}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return nm.load_model(MODELS / "modelopt_nvfp4_qwen3_moe", dtype=torch.float32)
+
+
+def windowed(name, folder, **keywords):
+    with changed(name, folder) as (_, config):
+        config |= WINDOWS[name]
+    return nm.load_model(folder, **keywords)
+
+
+def decoded(decoder, device="cpu"):
+    """The logits at each of TOKENS from the third on, with one decoder used for both sequences."""
+    rows = []
+    for tokens in TOKENS.to(device).split(1):
+        rows.append(decoder.prefill(tokens[:, :3]).clone())
+        rows += [decoder.step(token).clone() for token in tokens[:, 3:].split(1, 1)]
+    return torch.cat(rows).view(2, 10, -1).float().cpu()
+
+
+@pytest.mark.parametrize("name", WINDOWS)
+def test_a_replayed_step_gives_the_logits_of_the_whole_sequence(name, tmp_path, traced_graphs):
+    model = windowed(name, tmp_path, dtype=torch.float32)
+    for decoder in graph.GraphDecoder(model, 12), EagerDecoder(model):
+        assert_close(decoded(decoder), logits(model)[:, 2:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "compile"), [*((name, False) for name in WINDOWS), (MIXED, True)])
+def test_so_does_a_cuda_graph(name, compile, tmp_path):
+    model = windowed(name, tmp_path, device="cuda")
+    got = decoded(graph.GraphDecoder(model, 12, compile=compile), "cuda")
+    assert_resembles(got, logits(nm.load_model(tmp_path, dtype=torch.float32))[:, 2:])
+
+
+@pytest.mark.gpu
+def test_a_step_that_waits_for_the_gpu_runs_without_a_graph_and_says_so(caplog):
+    model = nm.load_model(MODELS / MIXED, "cuda")
+    captured = list(stream_tokens(model, PROMPT, max_new_tokens=4, stop=[]))
+    assert not caplog.text
+    model.lm_head.register_forward_hook(lambda module, inputs, y: y if y.sum().item() else None)
+    assert next(stream_tokens(model, PROMPT, max_new_tokens=4, stop=[])) == captured[0]
+    assert "without a CUDA graph: its code in transformers waits" in caplog.text
+
+
+def test_a_cache_that_counts_in_python_is_not_captured(traced_graphs, monkeypatch):
+    class Counting(graph.StaticLayer):
+        seen = 0
+
+        def update(self, *states, **_):
+            self.seen += 1
+            return super().update(*states)
+
+    monkeypatch.setattr(graph, "_static_cache", lambda model, size: graph.Cache([Counting(size), Counting(size)]))
+    with pytest.raises(graph.NotCapturable, match="outside fixed tensors"):
+        graph.GraphDecoder(nm.load_model(MODELS / MIXED), 12)
+
+
+def test_like_layers_share_one_compilation_which_is_then_removed(model, traced_graphs, monkeypatch):
+    counter, compile = CompileCounter(), torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **keywords: compile(function, backend=counter, **keywords))
+    monkeypatch.setattr(graph, "_capture", lambda step, device: (step(), step)[1])
+    decoder = graph.GraphDecoder(model, 12, compile=True)
+    assert counter.frame_count == 1
+    assert not any("forward" in vars(layer) for layer in model.model.layers)
+    decoder.prefill(TOKENS[:1])
+    with pytest.raises(ValueError, match="room for 0 more of its 12 tokens"):
+        decoder.step(TOKENS[:1, :1])
+
+
+def test_the_stream_is_greedy_by_default_and_ends_before_a_stop_token(model):
+    tokens = model.generate(torch.tensor([PROMPT]), max_new_tokens=6, do_sample=False, eos_token_id=None)[
+        0, 3:
+    ].tolist()
+    assert list(stream_tokens(model, PROMPT, max_new_tokens=6, stop=[])) == tokens
+    assert list(stream_tokens(model, PROMPT, stop=[tokens[4]])) == tokens[: tokens.index(tokens[4])]
+    assert list(stream_tokens(model, PROMPT, max_new_tokens=0)) == []
+
+
+def test_a_seed_fixes_what_is_drawn(model):
+    def draw(seed):
+        return list(stream_tokens(model, PROMPT, max_new_tokens=5, temperature=2, seed=seed, stop=[]))
+
+    assert draw(1) == draw(1) != draw(2)
+
+
+@pytest.mark.parametrize(
+    ("options", "shares"),
+    [((1, 0, 1), [1, 4, 2, 3]), ((0.5, 0, 1), [1, 16, 4, 9]), ((1, 3, 1), [0, 4, 2, 3]), ((1, 0, 0.6), [0, 4, 0, 3])],
+)
+def test_tokens_are_drawn_in_proportion(options, shares):
+    choose, scores = _chooser(*options, seed=0), torch.tensor([[1.0, 4, 2, 3]]).log()
+    counts = torch.cat([choose(scores)[0] for _ in range(1000)]).bincount(minlength=4)
+    assert (counts / 1000 - torch.tensor(shares) / sum(shares)).abs().max() < 0.05
+    assert (counts == 0).tolist() == [share == 0 for share in shares]
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"prompt": []}, {"prompt": [96]}, {"max_new_tokens": -1}, {"temperature": -1}, {"top_p": 0}]
+)
+def test_a_bad_argument_is_refused_at_the_call(model, keywords):
+    with pytest.raises(ValueError, match=next(iter(keywords))):
+        stream_tokens(model, **{"prompt": PROMPT} | keywords)
