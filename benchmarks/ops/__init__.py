@@ -1,1 +1,1 @@
-"""The single ops against their baselines. Every module here but `harness` is a family, with a function `rows()`."""
+"""The single ops against their baselines. A family is a module here with a function `rows()`."""

@@ -8,8 +8,8 @@ The exit status is 1 if a result is wrong or a target is missed.
 
 import argparse
 import json
-import multiprocessing
 import pkgutil
+import re
 import sys
 from dataclasses import asdict
 from importlib import import_module, metadata
@@ -17,7 +17,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.ops.harness import Result, Row, WrongResult, measure
+from benchmarks.ops._workers import outcome, outcomes
+from benchmarks.ops.harness import Result, Row
 
 
 def families() -> list[str]:
@@ -26,30 +27,9 @@ def families() -> list[str]:
 
 
 def selected_rows(names: list[str], match: str) -> list[Row]:
-    return [row for name in names for row in import_module(f"benchmarks.ops.{name}").rows() if match in row.name]
-
-
-def _compile(names: list[str], match: str, share: slice) -> None:
-    """Fill the compilers' disk caches."""
-    torch._inductor.config.compile_threads = 1
-    for row in selected_rows(names, match)[share]:
-        torch.compiler.reset()
-        inputs = row.inputs()
-        row.baseline(*inputs)
-        row.ours(*inputs)
-        del inputs
-        torch.cuda.empty_cache()
-
-
-def compile_ahead(names: list[str], match: str, jobs: int) -> None:
-    """In forked processes, so before this one touches the GPU. Whatever fails here fails again when it is measured."""
-    import_module("torch._inductor.compile_fx")
-    shares = [(names, match, slice(job, None, jobs)) for job in range(jobs)]
-    workers = [multiprocessing.get_context("fork").Process(target=_compile, args=share) for share in shares]
-    for worker in workers:
-        worker.start()
-    for worker in workers:
-        worker.join()
+    return [
+        row for name in names for row in import_module(f"benchmarks.ops.{name}").rows() if re.search(match, row.name)
+    ]
 
 
 def line(result: Result) -> str:
@@ -61,33 +41,31 @@ def line(result: Result) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("families", nargs="*", metavar="FAMILY", help=", ".join(families()))
-    parser.add_argument("--match", default="", help="only rows whose name contains this")
-    parser.add_argument("--jobs", type=int, default=0, help="compile first, in this many processes")
+    parser.add_argument("--match", default="", help="only rows whose name this regular expression finds")
+    parser.add_argument("--jobs", type=int, default=0, help="compile in this many processes")
     parser.add_argument("--output", type=Path, help="write the results as JSON")
     options = parser.parse_args()
     names = options.families or families()
     if unknown := sorted(set(names) - set(families())):
         parser.error(f"FAMILY must be one of {', '.join(families())}, got {', '.join(unknown)}")
     if not (rows := selected_rows(names, options.match)):
-        parser.error(f"no row's name contains {options.match!r}")
+        parser.error(f"no row's name matches {options.match!r}")
     if not torch.cuda.device_count():
         parser.error("this benchmark needs a CUDA device")
-    if options.jobs:
-        compile_ahead(names, options.match, options.jobs)
 
-    report = {"device": torch.cuda.get_device_name(), **{name: metadata.version(name) for name in ("torch", "triton")}}
-    print(", ".join(f"{name} {value}" for name, value in report.items()))
-    print(f"| {'Row':<48} | Ours (us) | Base (us) | Ratio | Target | Baseline |\n|---|--:|--:|--:|---|---|")
+    versions = {name: metadata.version(name) for name in ("torch", "triton")}
+    print(f"| {'Row':<48} | Ours (us) | Base (us) | Ratio | Target | Baseline |\n|---|--:|--:|--:|---|---|", flush=True)
     results, wrong = [], []
-    for row in rows:
-        try:
-            results.append(measure(row))
-            print(line(results[-1]), flush=True)
-        except WrongResult as error:
-            wrong.append(str(error))
-            print(f"WRONG {error}", flush=True)
-        if options.output:
-            options.output.write_text(json.dumps({**report, "rows": list(map(asdict, results)), "wrong": wrong}))
+    for found in outcomes(rows, min(options.jobs, len(rows))) if options.jobs > 0 else map(outcome, rows):
+        if isinstance(found, Result):
+            results.append(found)
+        else:
+            wrong.append(str(found))
+        print(line(found) if isinstance(found, Result) else f"WRONG {found}", flush=True)
+    setting = {"device": torch.cuda.get_device_name(), **versions}
+    print(", ".join(f"{name} {value}" for name, value in setting.items()))
+    if options.output:
+        options.output.write_text(json.dumps({**setting, "rows": list(map(asdict, results)), "wrong": wrong}, indent=1))
     return 0 if not wrong and all(result.met for result in results) else 1
 
 

@@ -9,6 +9,7 @@ import torch
 from nibblemoe.measure.error import TOLERANCE, worst_row_error
 from nibblemoe.measure.timing import graph_microseconds
 
+TOKENS = (1, 16, 256, 4096)  # from decode to prefill
 _FEWEST_CALLS, _MOST_CALLS = 3, 24
 _ROUNDS = 3
 
@@ -50,8 +51,19 @@ class WrongResult(Exception):
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compile` for exactly the shapes of one row. `measure` clears the compiler before each."""
+    """`torch.compile` for exactly the shapes of one row."""
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit  # rows share functions
     return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def against_compiled(
+    name: str, inputs: Callable[[], Sequence[Any]], ours: Callable[..., Any], reference: Callable[..., Any]
+) -> Row:
+    return Row(name, inputs, ours, compiled(reference), reference, "torch.compile")
+
+
+def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    return torch.randn(shape, dtype=dtype, device="cuda")
 
 
 def error(out: Any, expected: Any) -> float:
@@ -79,7 +91,6 @@ def check(row: Row, inputs: Sequence[Any]) -> float:
 
 def measure(row: Row) -> Result:
     """Every call of a graph has inputs of its own, and L2 is emptied before a replay, so all are read from memory."""
-    torch.compiler.reset()
     torch.manual_seed(0)
     first = row.inputs()
     found = check(row, first)

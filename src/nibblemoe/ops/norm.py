@@ -6,7 +6,7 @@ import torch
 
 from nibblemoe.ops.checks import FLOATS, check_devices, check_dtype, check_shape, check_tensors
 from nibblemoe.ops.library import define, gpu_kernels
-from nibblemoe.ops.outputs import check_like, check_writable
+from nibblemoe.ops.outputs import check_like, check_writable, store
 from nibblemoe.reference import norm as reference
 
 
@@ -18,6 +18,8 @@ def rms_norm(
     if out is None:
         return _norm_op(x, weight, eps)
     check_tensors(out=out)
+    if torch.compiler.is_compiling():
+        return store("out", out, _norm_op(x, weight, eps))
     _norm_into_op(x, weight, eps, out)
     return out
 
@@ -29,6 +31,9 @@ def fused_add_rms_norm(
     check_tensors(x=x, residual=residual, weight=weight)
     if not inplace:
         return _add_op(x, residual, weight, eps)
+    if torch.compiler.is_compiling():
+        out, total = _add_op(x, residual, weight, eps)
+        return store("x", x, out), store("residual", residual, total)
     _add_inplace_op(x, residual, weight, eps)
     return x, residual
 

@@ -1,4 +1,8 @@
-"""Checks of the tensors that an op writes for its caller."""
+"""The tensors that an op writes for its caller.
+
+Under `torch.compile` the op that returns new tensors runs, and `store` copies them, which the compiler can often elide.
+Inductor would hand a mutating op the wrong part of a buffer: it takes a view's symbolic offset for 0.
+"""
 
 import torch
 
@@ -11,6 +15,12 @@ def check_writable(**arguments: torch.Tensor | None) -> None:
             continue
         if any(stride == 0 and size > 1 for size, stride in zip(value.shape, value.stride(), strict=True)):
             raise ValueError(f"{name} is written, so it must not be an expanded view, got strides {value.stride()}")
+
+
+def store(name: str, out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    check_like(name, out, result, result.shape[-1])
+    check_writable(**{name: out})
+    return out.copy_(result)
 
 
 def check_like(name: str, value: torch.Tensor, x: torch.Tensor, width: int) -> None:

@@ -4,7 +4,7 @@ import torch
 
 from nibblemoe.ops.checks import FLOATS, INDICES, check_devices, check_dtype, check_shape, check_tensors
 from nibblemoe.ops.library import define, gpu_kernels
-from nibblemoe.ops.outputs import check_writable
+from nibblemoe.ops.outputs import check_writable, store
 from nibblemoe.reference import rotary as reference
 
 
@@ -28,10 +28,12 @@ def rope(
     check_tensors(q=q, positions=positions, cos_sin=cos_sin)
     if k is not None:
         check_tensors(k=k)
-    if inplace:
+    if inplace and not torch.compiler.is_compiling():
         _inplace_op(q, k, positions, cos_sin, interleaved, at_end, inverse)
         return q, k
     q_out, k_out = _op(q, k, positions, cos_sin, interleaved, at_end, inverse)
+    if inplace:
+        return store("q", q, q_out), None if k is None else store("k", k, k_out)
     return q_out, None if k is None else k_out
 
 

@@ -5,7 +5,7 @@ import torch
 from nibblemoe.formats.activation import Activation
 from nibblemoe.ops.checks import FLOATS, check_dtype, check_tensors
 from nibblemoe.ops.library import define, gpu_kernels
-from nibblemoe.ops.outputs import check_like, check_writable
+from nibblemoe.ops.outputs import check_like, check_writable, store
 from nibblemoe.reference import swiglu as reference
 
 
@@ -18,6 +18,8 @@ def silu_and_mul(x: torch.Tensor, *, limit: float | None = None, out: torch.Tens
     if out is None:
         return _op(x, limit)
     check_tensors(out=out)
+    if torch.compiler.is_compiling():
+        return store("out", out, _op(x, limit))
     _into_op(x, limit, out)
     return out
 
