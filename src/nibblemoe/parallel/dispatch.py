@@ -6,6 +6,8 @@ depend on the routing, so the host waits for the device.
 
 from __future__ import annotations
 
+from functools import cache
+
 import torch
 from torch.nn import functional
 
@@ -35,7 +37,8 @@ def round_trip(
     packed = x.new_empty((tokens, token_bytes(hidden, top_k, x.dtype)), dtype=torch.uint8)
     for field, values in zip(_fields(packed, hidden, top_k, x.dtype), (x, ids, weights), strict=True):
         field.copy_(values)
-    arrived = ranks.exchange(packed.index_select(0, row_to_token), sent, received)
+    leaving = packed.view(torch.int64).index_select(0, row_to_token)  # eight bytes at a time
+    arrived = ranks.exchange(leaving, sent, received).view(torch.uint8)
     tune_for_arrivals(shard, top_k)
     rows = ranks.exchange(shard(*_fields(arrived, hidden, top_k, x.dtype)), received, sent)
 
@@ -69,8 +72,16 @@ def token_bytes(hidden: int, top_k: int, dtype: torch.dtype) -> int:
 
 def _needs(ids: torch.Tensor, experts: int, size: int) -> torch.Tensor:
     """Bool [ranks, T]: the token names an expert of that rank."""
-    edges = ids.new_tensor([*(Cut(rank, size).of(experts).start for rank in range(size)), experts])[:, None, None]
-    return ((edges[:-1] <= ids) & (ids < edges[1:])).any(-1)
+    starts, stops = _expert_ranges(experts, size, ids.device)
+    return ((starts <= ids) & (ids < stops)).any(-1)
+
+
+@cache
+def _expert_ranges(experts: int, size: int, device: torch.device) -> tuple[torch.Tensor, ...]:
+    """Where each rank's experts start, and where they stop, as [ranks, 1, 1]."""
+    ranges = [Cut(rank, size).of(experts) for rank in range(size)]
+    edges = torch.tensor([(held.start, held.stop) for held in ranges], dtype=torch.int32, device=device)
+    return edges[:, :, None, None].unbind(1)
 
 
 def _agree_on_sizes(ranks: Ranks, counts: torch.Tensor, top_k: int, dtype: torch.dtype) -> tuple[list[int], list[int]]:
@@ -78,13 +89,10 @@ def _agree_on_sizes(ranks: Ranks, counts: torch.Tensor, top_k: int, dtype: torch
     sent, ones = counts.tolist(), [1] * len(counts)
     headers = counts.new_tensor([(count, top_k, FLOATS.index(dtype)) for count in sent])
     received, top_ks, dtypes = ranks.exchange(headers, ones, ones).T.tolist()
-    calls = [f"top-{k} and {FLOATS[index]}" for k, index in zip(top_ks, dtypes, strict=True)]
-    for member, call in zip(ranks.members, calls, strict=True):
-        if call != calls[0]:
-            raise ValueError(
-                "all ranks, even one with no tokens, must call with the same top-k and dtype: "
-                f"rank {ranks.members[0]} has {calls[0]}, and rank {member} has {call}"
-            )
+    calls = list(zip(top_ks, dtypes, strict=True))
+    if odd := next((rank for rank, call in enumerate(calls) if call != calls[0]), None):
+        has = [f"rank {ranks.members[rank]} has top-{top_ks[rank]} and {FLOATS[dtypes[rank]]}" for rank in (0, odd)]
+        raise ValueError(f"all ranks, even one with no tokens, need the same top-k and dtype: {', and '.join(has)}")
     return sent, received
 
 
