@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import shutil
@@ -164,6 +165,16 @@ def test_a_signal_leaves_nothing(capsys, source, tmp_path, monkeypatch, name):
     after_the_first_shard(monkeypatch, lambda: signal.raise_signal(number))
     assert_refused(capsys, source, tmp_path / "out", saying="interrupted", status=130)
     assert signal.signal(number, inherited) == usual
+
+
+@posix
+def test_a_signal_whose_exception_is_swallowed_still_counts(capsys, source, tmp_path, monkeypatch):
+    def swallow():
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGTERM)
+
+    after_the_first_shard(monkeypatch, swallow)
+    assert_refused(capsys, source, tmp_path / "out", saying="interrupted", status=130)
 
 
 def test_sudden_death_leaves_nothing_like_a_checkpoint(capsys, source, tmp_path):

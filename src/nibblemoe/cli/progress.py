@@ -6,12 +6,14 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
+Report = Callable[[int, int], None]  # takes the work done and the total
+
 _LOG_LINES = 10
 
 
 @contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function of the work done and the total. A log file gets a line for each tenth in place of the bar."""
+def progress_bar(title: str) -> Iterator[Report]:
+    """A log file gets a line for each tenth in place of the bar."""
     console, logged = Console(stderr=True, highlight=False), 0
     columns = *Progress.get_default_columns(), TimeElapsedColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_interactive) as bar:

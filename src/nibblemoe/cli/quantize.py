@@ -19,7 +19,7 @@ from nibblemoe.checkpoint.source import CONFIG, Folder
 from nibblemoe.checkpoint.write.convert import Summary, quantize_checkpoint
 from nibblemoe.checkpoint.write.encoding import DIALECTS, MODELOPT
 from nibblemoe.cli.options import DEVICE_HELP, choice, chosen_device, option
-from nibblemoe.cli.progress import progress_bar
+from nibblemoe.cli.progress import Report, progress_bar
 from nibblemoe.formats.quantize import METHODS
 from nibblemoe.formats.spec import FORMATS
 
@@ -49,7 +49,7 @@ def quantize(
       nibblemoe quantize ./model ./model-mxfp4 --format mxfp4 --dialect compressed-tensors --attention
     """
     start = time.perf_counter()
-    with _unwinding_on_signals(), progress_bar("Quantising") as report:
+    with progress_bar("Quantising") as bar, _unwinding_on_signals(bar) as report:
         summary = quantize_checkpoint(
             source,
             dest,
@@ -99,20 +99,33 @@ def _text(summary: Summary, seconds: float) -> str:
 
 
 @contextmanager
-def _unwinding_on_signals() -> Iterator[None]:
-    """Treat a polite kill or a closed terminal as Ctrl-C, so that the unfinished folder is removed."""
+def _unwinding_on_signals(report: Report) -> Iterator[Report]:
+    """Treat a polite kill or a closed terminal as Ctrl-C, so that the unfinished folder is removed.
+
+    Python drops an exception that is raised in a finaliser or a callback from C, as during compilation, so the
+    `report` that this gives raises it again.
+    """
+    received = False
 
     def interrupt(number: int, frame: object) -> NoReturn:
+        nonlocal received
+        received = True
         raise KeyboardInterrupt
 
-    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    taken = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]  # nohup's choice stands
-    for number in taken:
-        signal.signal(number, interrupt)
+    def checked(done: int, total: int) -> None:
+        if received:
+            raise KeyboardInterrupt
+        report(done, total)
+
+    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]  # nohup's choice stands
+    previous = {number: signal.signal(number, interrupt) for number in heeded}
     try:
-        yield
-    except KeyboardInterrupt:
-        raise typer.Abort from None
+        yield checked
+    except BaseException as error:
+        if received:
+            raise typer.Abort from error
+        raise
     finally:
-        for number in taken:
-            signal.signal(number, signal.SIG_DFL)
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -28,6 +28,9 @@ def original(fixture, folder):
     for name, parameter in model.requires_grad_(False).named_parameters():
         if "norm" not in name:
             parameter.data = EXACT[torch.randint(len(EXACT), parameter.shape)].bfloat16()
+    for name, buffer in model.named_buffers():
+        if name.endswith("correction_bias"):  # as published; not every release of transformers makes it so
+            buffer.data = buffer.float()
     model.save_pretrained(folder, max_shard_size="200KB")
     return model.float().eval()
 
