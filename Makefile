@@ -1,24 +1,38 @@
-# Every target sets up .venv by itself. ARGS goes to its command, as in: make demo ARGS="--tokens 1,64"
+# Every target sets up its environment by itself. ARGS goes to its command, as in: make demo ARGS="--tokens 1,64"
 
 PYTHON ?= python3
 VENV ?= .venv
+VLLM_VENV ?= .venv-vllm
+WORKERS ?= 2
 TRITONS ?= 3.6.0 3.7.1 3.8.0 3.9.0
 NIBBLEMOE_PEERS ?= .peers
 export NIBBLEMOE_PEERS
 
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INSTALL := -m pip install --quiet --disable-pip-version-check
+PIP := $(BIN)/python $(INSTALL)
+PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile
 ENVIRONMENT := $(VENV)/.installed
 PEERS := $(NIBBLEMOE_PEERS)/.fetched
 
-.PHONY: demo test lint peers benchmark compile-check
+.PHONY: demo test test-transformers test-vllm lint peers compile-check
+.PHONY: benchmark benchmark-ops benchmark-model benchmark-shards benchmark-cpu
 
 # One layer, checked and timed: on the GPU if there is one, else on the CPU.
 demo: $(ENVIRONMENT)
 	$(BIN)/nibblemoe bench $(ARGS)
 
+# WORKERS=0 runs the tests in one process.
 test: $(ENVIRONMENT)
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# The tests of whole models again, under the oldest transformers that the package accepts.
+test-transformers: .transformers/.installed
+	PYTHONPATH=$(CURDIR)/.transformers $(PYTEST) tests/integrations/transformers $(ARGS)
+
+# The plug-in against vLLM's own classes, on the CPU. Run it whenever the plug-in or the layer's API changes.
+test-vllm: $(VLLM_VENV)/.installed
+	$(VLLM_VENV)/bin/python -m pytest tests/integrations/vllm tests/integrations/vllm/real $(ARGS)
 
 lint: $(ENVIRONMENT)
 	$(BIN)/ruff check .
@@ -37,6 +51,21 @@ benchmark: $(PEERS)
 	  || status=1; \
 	fi; exit $$status
 
+# These three need a GPU too.
+benchmark-ops: $(ENVIRONMENT)
+	$(BIN)/python -m benchmarks.ops $(ARGS)
+
+benchmark-model: $(ENVIRONMENT)
+	$(BIN)/python -m benchmarks.model $(ARGS)
+
+benchmark-shards: $(ENVIRONMENT)
+	mkdir -p build
+	$(BIN)/python -m benchmarks.shards measure build/shards.json $(ARGS)
+	$(BIN)/python -m benchmarks.shards estimate build/shards.json
+
+benchmark-cpu: $(ENVIRONMENT)
+	$(BIN)/python -m benchmarks.cpu $(ARGS)
+
 # Every shipped kernel configuration under each Triton, since spills and races depend on the compiler. Needs no GPU.
 compile-check: $(TRITONS:%=.tritons/%/.installed)
 	@status=0; for version in $(TRITONS); do \
@@ -48,6 +77,18 @@ $(ENVIRONMENT): requirements-dev.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: set PYTHON")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(PIP) --requirement requirements-dev.txt --editable .
+	touch $@
+
+# Only torch brings its own dependencies: those that vLLM declares come to several gigabytes, and few are imported.
+$(VLLM_VENV)/.installed: requirements-vllm.txt pyproject.toml
+	test -x $(VLLM_VENV)/bin/pip || $(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/python $(INSTALL) --no-compile --no-warn-conflicts $$(grep ^torch== requirements-vllm.txt)
+	$(VLLM_VENV)/bin/python $(INSTALL) --no-compile --no-deps --requirement requirements-vllm.txt --editable .
+	touch $@
+
+.transformers/.installed: requirements-transformers.txt | $(ENVIRONMENT)
+	rm -rf .transformers
+	$(PIP) --no-deps --target .transformers --requirement requirements-transformers.txt
 	touch $@
 
 $(PEERS): benchmarks/peers/__init__.py benchmarks/peers/fetch.py | $(ENVIRONMENT)
