@@ -3,14 +3,12 @@
 import torch
 
 from nibblemoe.kernels.cpu import fused, plain
-from nibblemoe.kernels.cpu.choice import kernel_for
+from nibblemoe.kernels.cpu.choice import dense_kernel, kernel_for
 from nibblemoe.kernels.cpu.layout import StripLayout
 from nibblemoe.kernels.cpu.threads import fork_safe
 from nibblemoe.kernels.spec import LayerSpec, LinearSpec, Packed
 
-RowLayout = StripLayout
-
-__all__ = ["StripLayout", "activations", "kernel_for", "run_experts", "run_linear"]
+__all__ = ["StripLayout", "activations", "kernel_for", "run_experts", "run_linear", "run_row"]
 
 
 @fork_safe
@@ -28,6 +26,14 @@ def run_linear(layer: LinearSpec, x: torch.Tensor, packed: Packed) -> torch.Tens
     if kernel := kernel_for(layer.format, layer.precision):
         return fused.run_linear(kernel, layer, x, packed)
     return plain.run_linear(layer, x, packed)
+
+
+@fork_safe
+def run_row(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """A linear layer on one token, all in bfloat16."""
+    if kernel := dense_kernel():
+        return fused.run_row(kernel, x, weight, bias)
+    return torch.nn.functional.linear(x, weight, bias)
 
 
 @fork_safe

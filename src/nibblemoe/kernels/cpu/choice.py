@@ -1,17 +1,21 @@
 """Which code serves a call: the kernel for the best instruction set, the one that is forced, or plain PyTorch."""
 
+from __future__ import annotations
+
 import os
 import threading
 import warnings
 from functools import cache
-from typing import TYPE_CHECKING
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-from nibblemoe.formats.spec import FORMATS
-from nibblemoe.kernels.cpu.instructions import INSTRUCTION_SETS, InstructionSet, Variant, fastest
+from nibblemoe.kernels.cpu.instructions import INSTRUCTION_SETS, fastest
 from nibblemoe.kernels.cpu.threads import parallel_for
 
 if TYPE_CHECKING:
     from nibblemoe.kernels.cpu.compiled import Kernel
+    from nibblemoe.kernels.cpu.native import Compiled
 
 SWITCH = "NIBBLEMOE_CPU_KERNEL"
 PLAIN = "pytorch"
@@ -25,13 +29,23 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit a compiler that 
 _announced = False
 
 
-def kernel_for(format: str, precision: str) -> "Kernel | None":
+def kernel_for(format: str, precision: str) -> Kernel | None:
     """None stands for the PyTorch path."""
-    return _kernel(os.environ.get(SWITCH, ""), format, precision)
+    return _build(os.environ.get(SWITCH, ""), "Kernel", format, precision)
+
+
+def dense_kernel() -> Compiled | None:
+    return _build(os.environ.get(SWITCH, ""), "dense_kernel")
+
+
+def can_run(name: str) -> bool:
+    """Whether this processor has what the switch's value `name` needs."""
+    return name == PLAIN or INSTRUCTION_SETS[name].features <= _compiled().processor_features()
 
 
 @cache
-def _kernel(forced: str, format: str, precision: str) -> "Kernel | None":
+def _build(forced: str, builder: str, *arguments: str) -> Any:
+    """What `builder`, a name in `compiled`, gives for the instruction set in use."""
     if forced == PLAIN:
         return None
     if forced and forced not in NAMES:
@@ -39,9 +53,11 @@ def _kernel(forced: str, format: str, precision: str) -> "Kernel | None":
     with _compiling:
         try:
             parallel_for()
-            from nibblemoe.kernels.cpu.compiled import Kernel
-
-            return Kernel(Variant(_instructions(forced), FORMATS[format], precision == "w4a8"), precision)
+            features = _compiled().processor_features()
+            instructions = INSTRUCTION_SETS[forced] if forced else fastest(features)
+            if lacking := instructions.features - features:
+                raise RuntimeError(f"this processor lacks {' and '.join(sorted(lacking))}")
+            return getattr(_compiled(), builder)(instructions, *arguments)
         except Exception as error:  # whatever the cause, the answer is the same
             if forced:
                 raise RuntimeError(f"{SWITCH} is {forced}, which cannot be had: {error}") from error
@@ -49,14 +65,9 @@ def _kernel(forced: str, format: str, precision: str) -> "Kernel | None":
             return None
 
 
-def _instructions(forced: str) -> InstructionSet:
-    from nibblemoe.kernels.cpu.native import processor_features
-
-    if not forced:
-        return fastest(processor_features())
-    if lacking := INSTRUCTION_SETS[forced].features - processor_features():
-        raise RuntimeError(f"this processor lacks {' and '.join(sorted(lacking))}")
-    return INSTRUCTION_SETS[forced]
+def _compiled() -> ModuleType:
+    """Only this module leads to Numba, which `import nibblemoe` does without."""
+    return import_module("nibblemoe.kernels.cpu.compiled")
 
 
 def _announce(error: Exception) -> None:
@@ -69,10 +80,3 @@ def _announce(error: Exception) -> None:
             RuntimeWarning,
             stacklevel=1,
         )
-
-
-def can_run(name: str) -> bool:
-    """Whether this processor has what the switch's value `name` needs."""
-    from nibblemoe.kernels.cpu.native import processor_features
-
-    return name == PLAIN or INSTRUCTION_SETS[name].features <= processor_features()

@@ -4,13 +4,17 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from nibblemoe.kernels.cpu import operands, panel, products
-from nibblemoe.kernels.cpu.instructions import Variant
-from nibblemoe.kernels.cpu.native import Compiled, compile_function
+from nibblemoe.formats.spec import FORMATS
+from nibblemoe.kernels.cpu import dense, operands, panel, products
+from nibblemoe.kernels.cpu.instructions import InstructionSet, Variant
+from nibblemoe.kernels.cpu.native import Compiled, compile_function, processor_features
+
+__all__ = ["Kernel", "dense_kernel", "processor_features"]
 
 
 class Kernel:
-    def __init__(self, variant: Variant, precision: str):
+    def __init__(self, instructions: InstructionSet, format: str, precision: str):
+        variant = Variant(instructions, FORMATS[format], precision == "w4a8")
         self.variant, self.precision = variant, precision
         self.panel = _panel(variant)
         self.route = _shared(products.route)
@@ -21,6 +25,11 @@ class Kernel:
             self.has_tiny_value = _shared(operands.has_tiny_value)
         if variant.fp8:
             self.survey = _shared(operands.survey)
+
+
+def dense_kernel(instructions: InstructionSet) -> Compiled:
+    """LLVM vectorises it by itself, for whatever the processor has."""
+    return _shared(dense.row_product)
 
 
 @cache

@@ -20,9 +20,10 @@ from nibblemoe.kernels.spec import Geometry, LayerSpec, LinearSpec, Packed
 
 if TYPE_CHECKING:
     from nibblemoe.kernels.cpu.compiled import Kernel
+    from nibblemoe.kernels.cpu.native import Compiled
 
 _SCRATCH_BYTES = 128 << 20
-_WEIGHTS_A_THREAD = 1 << 17  # less work than this does not repay waking a thread
+_WORK_A_THREAD = 1 << 17  # fewer multiplications than this do not repay waking a thread
 _TASKS_A_THREAD = 4  # so that a thread that is held up leaves its share to the others
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2 u)
 
@@ -65,6 +66,23 @@ def run_linear(kernel: Kernel, layer: LinearSpec, x: torch.Tensor, packed: Packe
         return out.view(len(x), layer.groups, layer.rows)
 
     return _in_parts(run, layer.groups * (2 * layer.columns + layer.rows), x.dtype, x)
+
+
+def run_row(kernel: Compiled, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    x, weight = _dense(x, torch.bfloat16), _dense(weight, torch.bfloat16)
+    bias = None if bias is None else _dense(bias, torch.bfloat16)
+    rows, columns = weight.shape
+    out, threads = _allocate(torch.bfloat16, *x.shape[:-1], rows), _threads_for(rows * columns)
+    job = jobs.Dense(
+        0, _TASKS_A_THREAD * threads, weight.data_ptr(), rows, columns, x.data_ptr(), _address(bias), bias is not None,
+        out.data_ptr(),
+    )  # fmt: skip
+    on_threads(kernel.address, jobs.pack(job), threads)
+    return out
+
+
+def _threads_for(multiplications: int) -> int:
+    return max(1, min(torch.get_num_threads(), multiplications // _WORK_A_THREAD))
 
 
 def _token_floats(layer: LayerSpec, top_k: int) -> int:
@@ -126,9 +144,9 @@ class _Batch:
         rows, slot_inputs, halves = _dense(x, torch.float32), self._slot_tokens, None
         bfloat16 = x.dtype == torch.bfloat16 and self._kernel.precision == "w4a16"
         if self._kernel.precision != "w4a16":
-            rounded, early = _allocate(torch.float32, self._pairs, geometry.columns), self._kernel.precision == "w4a4"
-            self._round(geometry, packed, rows, slot_inputs, rounded, jobs.FP8, weigh and early)
-            rows, slot_inputs, weigh = rounded, self._slot_pairs, weigh and not early
+            rounded, fp8 = _allocate(torch.float32, self._pairs, geometry.columns), self._kernel.variant.fp8
+            self._round(geometry, packed, rows, slot_inputs, rounded, jobs.FP8 if fp8 else jobs.FP4, weigh and not fp8)
+            rows, slot_inputs, weigh = rounded, self._slot_pairs, weigh and fp8  # w4a4 weighs before it rounds
         elif bfloat16 and self._kernel.variant.bfloat16 and self._pairs > self._run_count:
             halves = _dense(x, torch.bfloat16)
             if self._kernel.has_tiny_value.call(jobs.pack(jobs.Scan(halves.data_ptr(), halves.numel()))):
@@ -145,7 +163,8 @@ class _Batch:
         """[pairs, K], which may be overwritten, to float32 [T, N]."""
         _check_packed(geometry, packed)
         if self._kernel.precision != "w4a16":
-            self._round(geometry, packed, inner, self._slot_pairs, inner, jobs.FP8_FROM_BFLOAT16, False)
+            to = jobs.FP8_FROM_BFLOAT16 if self._kernel.variant.fp8 else jobs.FP4
+            self._round(geometry, packed, inner, self._slot_pairs, inner, to, False)
         out = _allocate(torch.float32, self._tokens, geometry.rows).zero_()
         self._multiply(
             geometry, packed, 1, inputs=inner.data_ptr(), slot_inputs=self._slot_pairs, outputs=out.data_ptr(),
@@ -172,13 +191,14 @@ class _Batch:
         on_threads(self._kernel.product.address, jobs.pack(job), threads)
 
     def _round(
-        self, geometry: Geometry, packed: Packed, rows: torch.Tensor, slot_inputs: int, out: torch.Tensor, fp8: int,
+        self, geometry: Geometry, packed: Packed, rows: torch.Tensor, slot_inputs: int, out: torch.Tensor, to: int,
         weigh: bool,
     ) -> None:  # fmt: skip
+        assert packed.input_scales is not None
         job = jobs.Rounding(
             0, self._runs, self._run_count, self._slot_pairs, slot_inputs, rows.data_ptr(), out.data_ptr(),
-            geometry.columns, fp8 if self._kernel.variant.fp8 else geometry.format.block, _address(self._weights),
-            weigh, _address(packed.input_scales), geometry.matrices,
+            geometry.columns, to, geometry.format.block, _address(self._weights), weigh,
+            _address(packed.input_scales), geometry.matrices,
         )  # fmt: skip
         on_threads(self._kernel.round_rows.address, jobs.pack(job), self._threads(geometry))
 
@@ -193,8 +213,7 @@ class _Batch:
         return units
 
     def _threads(self, geometry: Geometry) -> int:
-        work = self._pairs * geometry.matrices * geometry.rows * geometry.columns
-        return max(1, min(torch.get_num_threads(), work // _WEIGHTS_A_THREAD))
+        return _threads_for(self._pairs * geometry.matrices * geometry.rows * geometry.columns)
 
 
 def _check_packed(geometry: Geometry, packed: Packed) -> None:
@@ -214,7 +233,7 @@ def _check_packed(geometry: Geometry, packed: Packed) -> None:
 def _activation_fields(activation: Activation | None) -> dict[str, float]:
     if activation is None:
         return {}
-    fields = {
+    fields: dict[str, dict[str, Any]] = {
         "silu": {"activation": jobs.SIGMOID},
         "swiglu_oai": {"activation": jobs.SIGMOID, "slope": activation.alpha, "up_offset": 1.0},
         "gelu_tanh": {"activation": jobs.SIGMOID, "slope": _GELU_SLOPE, "cubic": 0.044715 * _GELU_SLOPE},

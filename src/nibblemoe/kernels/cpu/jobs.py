@@ -15,7 +15,7 @@ TILE_FLOATS = 8192  # 32 KB
 SMALLEST_BFLOAT16_OPERAND = 2.0**-55
 
 NO_ACTIVATION, SIGMOID, RELU2, ERF = range(4)
-FP8, FP8_FROM_BFLOAT16 = range(2)
+FP8, FP8_FROM_BFLOAT16, FP4 = range(3)
 
 # Addresses, and what they point to. Compiled code indexes them as C does.
 Bytes = Annotated[Any, "uint8"]
@@ -26,6 +26,8 @@ Doubles = Annotated[Any, "float64"]
 
 
 class Routing(NamedTuple):
+    """The sorting of pairs into slots and runs."""
+
     ids: Longs  # [pairs]
     pairs: int
     top_k: int
@@ -37,6 +39,8 @@ class Routing(NamedTuple):
 
 
 class Product(NamedTuple):
+    """Each run times its expert's matrices, and then the activation or the weighted sum."""
+
     next_task: int  # the threads count this field up, so it comes first
     parts: int  # into which a matrix's panels are cut to make tasks
     panel: int  # the address of a compiled `panel.product`
@@ -78,6 +82,8 @@ class Product(NamedTuple):
 
 
 class Rounding(NamedTuple):
+    """A product's input, rounded as w4a8 or w4a4 does it."""
+
     next_task: int
     runs: Longs
     run_count: int
@@ -86,14 +92,17 @@ class Rounding(NamedTuple):
     inputs: Floats
     outputs: Floats  # a row for each pair; it may be `inputs`
     columns: int
-    to: int  # FP8, or FP8_FROM_BFLOAT16, or the block size of an FP4 format
-    pair_weights: Floats  # for FP4, like the rest
+    to: int  # FP8, FP8_FROM_BFLOAT16 or FP4
+    block: int  # for FP4, like the rest
+    pair_weights: Floats
     weigh_inputs: int
     input_scales: Floats  # [experts, matrices]
     matrices: int
 
 
 class Survey(NamedTuple):
+    """The search for the power of two under which w4a8 rounds each matrix."""
+
     next_task: int
     runs: Longs
     run_count: int
@@ -107,8 +116,24 @@ class Survey(NamedTuple):
 
 
 class Scan(NamedTuple):
+    """The search for a value too small for the bfloat16 instruction."""
+
     values: Shorts  # bfloat16
-    count: int
+    size: int
+
+
+class Dense(NamedTuple):
+    """One token through an unquantised linear layer."""
+
+    next_task: int
+    parts: int
+    weights: Shorts  # bfloat16 [rows, columns], like the rest
+    rows: int
+    columns: int
+    x: Shorts
+    bias: Shorts
+    biased: int
+    out: Shorts
 
 
 def pack(job: NamedTuple) -> ctypes.Array:

@@ -17,9 +17,11 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 _OPTIONS = {"error_model": "numpy", "boundscheck": False, "_nrt": False}
+_INNER = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True, **_OPTIONS}
 
-# A function that only compiled code calls.
-inner = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)
+# For functions that only compiled code calls. The second lets LLVM choose the order of sums, once, as it compiles.
+inner = numba.njit(**_INNER)
+reordering = numba.njit(fastmath={"reassoc", "contract"}, **_INNER)
 
 
 class Compiled:

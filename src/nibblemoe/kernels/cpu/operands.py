@@ -4,20 +4,20 @@ import numpy as np
 
 from nibblemoe.formats import NVFP4
 from nibblemoe.formats.rounding import CODE_MAX, E4M3_MAX, E4M3_MIN, E8M0_MAX_BYTE
-from nibblemoe.kernels.cpu.jobs import FP8_FROM_BFLOAT16, SMALLEST_BFLOAT16_OPERAND, Floats, Rounding, Scan, Survey
+from nibblemoe.kernels.cpu.jobs import FP4, FP8_FROM_BFLOAT16, SMALLEST_BFLOAT16_OPERAND, Floats, Rounding, Scan, Survey
 from nibblemoe.kernels.cpu.layout import STRIP_ROWS, WORD_CODES
 from nibblemoe.kernels.cpu.native import as_words, at, inner, take_task
 
 _NVFP4_BLOCK = NVFP4.block
-_INF = 0xFF << 23
+_INF, _NAN = 0xFF << 23, 0x1FF << 22
 _SMALLEST_BITS = int(np.float32(SMALLEST_BFLOAT16_OPERAND).view(np.int32)) >> 16
 
 
 def has_tiny_value(address: list[Scan]) -> int:
-    job, found = address[0], False
-    for i in range(job.count):
+    job, found = address[0], np.bool_(False)
+    for i in range(job.size):
         found |= np.uint16((job.values[i] & 0x7FFF) - 1) < np.uint16(_SMALLEST_BITS - 1)  # 0 wraps around
-    return found
+    return int(found)
 
 
 def survey(thread: int, end: int, address: list[Survey]) -> None:
@@ -54,19 +54,20 @@ def round_rows(thread: int, end: int, address: list[Rounding]) -> None:
             for i in range(job.columns):
                 row[i] = source[i] * weight
             if job.to == FP8_FROM_BFLOAT16:
-                _to_bfloat16(row, job.columns)
-            if job.to < _NVFP4_BLOCK:
-                _to_fp8(row, job.columns)
-            else:
+                for i in range(job.columns):
+                    row[i] = _value(bfloat16_bits(row[i]))
+            if job.to == FP4:
                 scales = at(job.input_scales, expert * job.matrices)
-                _to_fp4(row, job.columns, job.to, max(scales[0], scales[job.matrices - 1]))
+                _to_fp4(row, job.columns, job.block, max(scales[0], scales[job.matrices - 1]))
+            else:
+                _to_fp8(row, job.columns)
 
 
 @inner
-def _to_bfloat16(row: Floats, size: int) -> None:
-    for i in range(size):
-        bits = as_words(row)[i]
-        row[i] = _value(bits + 0x7FFF + (bits >> 16 & 1) & ~0xFFFF) if row[i] == row[i] else row[i]
+def bfloat16_bits(value: np.float32) -> int:
+    """Of the nearest bfloat16, in the high half of a float32's."""
+    bits = int(np.float32(value).view(np.int32))
+    return bits + 0x7FFF + (bits >> 16 & 1) & ~0xFFFF if value == value else _NAN
 
 
 @inner
