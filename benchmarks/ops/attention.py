@@ -37,7 +37,7 @@ DECODE = [
     Case(32, 4096, 16, 2, 256),
 ]
 PREFILL = [
-    *(Case(*batch) for batch in [(1, 256), (1, 1024), (1, 4096), (1, 8192), (16, 512), (4, 2048)]),
+    *(Case(*batch) for batch in [(1, 256), (1, 1024), (1, 4096), (1, 8192), (64, 128), (16, 512), (4, 2048)]),
     Case(1, 4096, causal=False),
     Case(2, 2048, 32, 32, dtype=torch.float16),
     Case(1, 4096, 32, 4, block_size=128),

@@ -185,10 +185,18 @@ def test_empty_batches_tables_and_caches(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("lengths", "counts"),
-    [([70000], None), ([9000, 3, 500] * 4, None), ([300] * 99, None), ([9000, 40], [24, 5]), ([3000, 1], [2500, 1])],
+    [
+        ([70000], None),
+        ([9000, 3, 500] * 4, None),
+        ([300] * 99, None),
+        ([9000, 40], [24, 5]),
+        ([3000, 1], [2500, 1]),
+        ([400, 130, 0, 700] * 20, [400, 1, 0, 90] * 20),  # many tiles for each persistent program
+    ],
 )
-def test_the_chosen_plans_on_large_batches(lengths, counts):
-    check(paged_batch(lengths, counts, device="cuda"))
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_the_chosen_plans_on_large_batches(lengths, counts, size):
+    check(paged_batch(lengths, counts, size=size, device="cuda"))
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ from nibblemoe.kernels.attention import cpu
 from nibblemoe.kernels.attention.spec import HEAD_SIZES, UNBOUNDED, Paged
 from nibblemoe.ops.checks import INDICES, check_activations, check_devices, check_dtype, check_shape, check_tensors
 from nibblemoe.ops.library import define, gpu_kernels
+from nibblemoe.ops.outputs import check_writable, store
 
 
 def paged_attention(
@@ -65,6 +66,8 @@ def paged_attention(
     if out is None:
         return _op(*arguments)
     check_tensors(out=out)
+    if torch.compiler.is_compiling():
+        return store("out", out, _op(*arguments))
     _op_into(out, *arguments)
     return out
 
@@ -125,6 +128,7 @@ def _check_memory(keys: torch.Tensor, values: torch.Tensor) -> None:
 
 def _run_into(out: torch.Tensor, query: torch.Tensor, *arguments: Any) -> None:
     paged = _checked(out, query, *arguments)
+    check_writable(out=out)
     if query.is_cuda:
         _check_memory(paged.keys, paged.values)
     if query.numel():

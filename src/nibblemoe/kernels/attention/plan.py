@@ -17,11 +17,15 @@ class Problem(NamedTuple):
     head_size: int
     reach: int  # the most keys that one query can see
 
-    def programs(self, rows: int) -> int:
-        """For tiles of `rows`. With offsets it is a bound, which counts the tokens outside them as two sequences."""
+    def items(self, rows: int) -> int:
+        """Tiles of `rows`. With offsets it is a bound, which counts the tokens outside them as two sequences."""
         if self.ragged:
             return self.kv_heads * (self.tokens * self.group // rows + self.sequences + 2)
         return self.kv_heads * self.sequences * -(-self.group // rows)
+
+    def busy(self, rows: int) -> int:
+        """About how many of those have work."""
+        return self.kv_heads * max(self.sequences, self.tokens * self.group // rows, 1)
 
 
 class Plan(NamedTuple):
@@ -36,16 +40,15 @@ class Plan(NamedTuple):
 
 def choose(problem: Problem, arch: int, processors: int) -> Plan:
     rows = -(-problem.tokens * problem.group // max(problem.sequences, 1))
-    busy = problem.kv_heads * problem.tokens * problem.group // 128
-    if rows > 64 and (4 * busy > processors or problem.reach <= 1024):
+    unsplit = 4 * problem.busy(128) > processors or problem.reach <= 1024
+    if unsplit and rows > (32 if arch == 90 else 64):
         return wgmma(problem) if arch == 90 else wide(problem)
     return split(problem, narrow(problem, rows), processors)
 
 
 def wgmma(problem: Problem) -> Plan:
     """Many rows a sequence, on Hopper."""
-    keys, stages = (64, 5) if problem.head_size == 256 else (128, 6)
-    return Plan(128, keys, 4, stages, wgmma=True)
+    return Plan(128, 64 if problem.head_size == 256 else 128, 4, 8 if problem.head_size == 64 else 5, wgmma=True)
 
 
 def wide(problem: Problem) -> Plan:
@@ -55,12 +58,13 @@ def wide(problem: Problem) -> Plan:
 
 def narrow(problem: Problem, rows: int) -> Plan:
     """Few rows a sequence, so reading the cache is all that counts."""
-    return Plan(16 if rows <= 16 else 32, 32 if problem.head_size == 256 else 64, 4, 3)
+    keys, warps = {64: (64, 4), 128: (32, 2), 256: (32, 4)}[problem.head_size]
+    return Plan(16, keys, warps, 3) if rows <= 16 else Plan(32, keys, 4, 3)
 
 
-def split(problem: Problem, plan: Plan, processors: int, resident: int = 3) -> Plan:
+def split(problem: Problem, plan: Plan, processors: int, resident: int = 2) -> Plan:
     """Share out the keys until the GPU is full, and further where one long sequence could keep the others waiting."""
-    programs = problem.kv_heads * max(problem.sequences, problem.tokens * problem.group // plan.rows, 1)
+    programs = problem.busy(plan.rows)
     steps = max(-(-problem.reach // plan.keys), 1)
     filling = max(resident * processors // programs, 1)
     balancing = min(problem.reach // 4096, 16 * processors // programs)

@@ -36,12 +36,13 @@ def schedule(gpu: Gpu, query: torch.Tensor, paged: Paged, out: torch.Tensor) -> 
     problem = plans.Problem(tokens, sequences, paged.offsets is not None, kv_heads, group, size, reach)
     plan = plans.choose(problem, gpu.arch, gpu.processors)
     layout = Layout(kv_heads, group, size, block_size, *paged.keys.stride()[:3], plan.rows, plan.keys)
-    grid = problem.programs(plan.rows), plan.splits, 1
+    items = problem.items(plan.rows)
     tensors = query, *paged[:5]
     sizes = tokens, sequences, blocks, query.stride(0) // size, paged.tables.stride(0), capacity
-    numbers = *sizes, paged.left, paged.right, paged.scale * math.log2(math.e)
+    numbers = *sizes, paged.left, paged.right + 1, paged.scale * math.log2(math.e)
     if plan.wgmma:
-        arguments = *tensors, out, *numbers
+        programs = min(items, gpu.processors)
+        grid, arguments = (programs, 1, 1), (*tensors, out, *numbers, items, programs, -(-items // programs))
         return [Launch(wgmma.wgmma_attend, grid, plan.warps, arguments, (layout, plan.stages), _INDICES)]
 
     parts, logs, merging = out, None, []
@@ -49,7 +50,7 @@ def schedule(gpu: Gpu, query: torch.Tensor, paged: Paged, out: torch.Tensor) -> 
         parts = out.new_empty((tokens, heads, plan.splits, size), dtype=torch.float32)
         logs = parts.new_empty(parts.shape[:3])
         merging = [_merge(gpu, parts, logs, out)]
-    arguments = *tensors, parts, *numbers, logs, plan.least_steps
+    grid, arguments = (items, plan.splits, 1), (*tensors, parts, *numbers, logs, plan.least_steps)
     return [Launch(split.attend, grid, plan.warps, arguments, (layout, gpu.chained), _INDICES, plan.stages), *merging]
 
 

@@ -14,12 +14,13 @@ from nibblemoe.kernels.gpu.attention import tiles
 def attend(
     query: tl.tensor, keys: tl.tensor, values: tl.tensor, tables: tl.tensor, lengths: tl.tensor, offsets: tl.tensor,
     out: tl.tensor, tokens: tl.tensor, sequences: tl.tensor, blocks: tl.tensor, query_stride: tl.tensor,
-    table_stride: tl.tensor, capacity: tl.tensor, left: tl.tensor, right: tl.tensor, scale: tl.tensor,
+    table_stride: tl.tensor, capacity: tl.tensor, left: tl.tensor, ahead: tl.tensor, scale: tl.tensor,
     logs: tl.tensor, least_steps: tl.tensor, L: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `logs` [T, heads, splits], `out` is float32 [T, heads, splits, D]."""
     chain.wait(CHAINED, LAST=logs is None)
-    tile, span, window = tiles.find(tables, lengths, offsets, tokens, sequences, table_stride, capacity, left, right, L)
+    batch = tables, lengths, tokens, sequences, table_stride, capacity, left, ahead
+    tile, span, window = tiles.find(tl.program_id(0), tl.num_programs(0), offsets, batch, L)
     if tile[3] <= 0:
         return
     begin, end = span[1] // L.keys * L.keys, span[2]

@@ -27,6 +27,14 @@ class Layout:
 
 
 @triton.jit
+def as_int32(index: tl.tensor) -> tl.tensor:
+    """An int64 that is out of range stays so."""
+    if index.dtype == tl.int64:
+        index = tl.minimum(tl.maximum(index, -1), 0x7FFFFFFF).to(tl.int32)
+    return index
+
+
+@triton.jit
 def _find_sequence(
     offsets: tl.tensor, tile: tl.tensor, tokens: tl.tensor, sequences: tl.tensor, L: tl.constexpr
 ) -> tl.tuple:
@@ -36,44 +44,44 @@ def _find_sequence(
     Sequences -1 and B hold the tokens outside the offsets. Each offset is clamped between those met before it, so
     that every token belongs to one sequence whatever the offsets are.
     """
-    low, high = tile * 0 - 1, sequences + 1
+    low, high = tile * 0 - 1, sequences
     first, last = tile * 0, tokens
-    while high - low > 1:
-        middle = (low + high) >> 1
-        start = tl.minimum(tl.maximum(tl.load(offsets + middle), first), last).to(tl.int32)
+    while low < high:
+        middle = (low + high + 1) >> 1
+        start = tl.minimum(tl.maximum(as_int32(tl.load(offsets + middle)), first), last)
         if start * L.group // L.rows + middle + 1 <= tile:
             low, first = middle, start
         else:
-            high, last = middle, start
+            high, last = middle - 1, start
     return low, first, last - first, (tile - (first * L.group // L.rows + low + 1)) * L.rows
 
 
 @triton.jit
-def find(
-    tables: tl.tensor, lengths: tl.tensor, offsets: tl.tensor, tokens: tl.tensor, sequences: tl.tensor,
-    table_stride: tl.tensor, capacity: tl.tensor, left: tl.tensor, right: tl.tensor, L: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """This program's work, as three tuples. Later tiles come first, since under a causal mask they take longest.
+def find(item: tl.tensor, items: tl.tensor, offsets: tl.tensor, batch: tl.tuple, L: tl.constexpr) -> tl.tuple:
+    """One item of work, as three tuples. Later tiles come first, since under a causal mask they take longest.
 
     tile    its key head, its sequence's first token, its first row, and how many rows are left from there
     span    its block table, and the range of keys that some row sees
-    window  the position of its sequence's first token, the two sides, and the range of keys that every row sees
+    window  the position of its sequence's first token, `left`, `ahead`, and the range of keys that every row sees
+
+    A query at position p sees the keys from p - left up to, but without, p + ahead.
     """
-    index = (tl.num_programs(0) - 1 - tl.program_id(0)) // L.kv_heads
+    tables, lengths, tokens, sequences, table_stride, capacity, left, ahead = batch
+    index = (items - 1 - item) // L.kv_heads
     if offsets is None:
         TILES: tl.constexpr = (L.group + L.rows - 1) // L.rows
         sequence, first, count, row = index // TILES, index // TILES, 1, index % TILES * L.rows
     else:
         sequence, first, count, row = _find_sequence(offsets, index, tokens, sequences, L)
     length = tl.load(lengths + sequence, (sequence >= 0) & (sequence < sequences), 0)
-    length = tl.minimum(tl.maximum(length, 0), capacity).to(tl.int32)
+    length = tl.minimum(tl.maximum(as_int32(length), 0), capacity)
     position = length - count
     earliest = position + row // L.group
     latest = position + tl.minimum((row + L.rows - 1) // L.group, count - 1)
-    tile = tl.program_id(0) % L.kv_heads, first, row, count * L.group - row
+    tile = item % L.kv_heads, first, row, count * L.group - row
     table = tables + sequence.to(tl.int64) * table_stride
-    span = table, tl.maximum(earliest - left, 0), tl.minimum(latest + right + 1, length)
-    return tile, span, (position, left, right, latest - left, tl.minimum(earliest + right + 1, length))
+    span = table, tl.maximum(earliest - left, 0), tl.minimum(latest + ahead, length)
+    return tile, span, (position, left, ahead, latest - left, tl.minimum(earliest + ahead, length))
 
 
 @triton.jit
@@ -88,12 +96,12 @@ def row_offsets(tile: tl.tuple, row: tl.tensor, token_stride: tl.tensor, L: tl.c
 def block_ids(span: tl.tuple, key: tl.tensor, L: tl.constexpr) -> tl.tensor:
     """The block that holds each key, or -1 outside the span."""
     table, begin, end = span
-    return tl.load(table + key.to(tl.uint32) // L.block_size, (key >= begin) & (key < end), -1)
+    return as_int32(tl.load(table + key.to(tl.uint32) // L.block_size, (key >= begin) & (key < end), -1))
 
 
 @triton.jit
 def exists(block: tl.tensor, blocks: tl.tensor) -> tl.tensor:
-    return (block >= 0) & (block < blocks)
+    return block.to(tl.uint32) < blocks.to(tl.uint32)
 
 
 @triton.jit
@@ -110,7 +118,7 @@ def hide(
 ) -> tl.tensor:  # fmt: skip
     """Minus infinity where a row does not see key `start + key`."""
     position = window[0] + (tile[2] + row) // L.group
-    low, high = position - window[1] - start, tl.minimum(position + window[2] + 1, span[2]) - start
+    low, high = position - window[1] - start, tl.minimum(position + window[2], span[2]) - start
     return tl.where((key[None, :] >= low[:, None]) & (key[None, :] < high[:, None]), scores, float("-inf"))
 
 
