@@ -7,7 +7,9 @@ import sys
 import pytest
 import torch
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
+
+import triton
 
 import nibblemoe as nm
 from nibblemoe.kernels import plan

@@ -39,6 +39,10 @@ def test_a_share_of_the_experts_is_planned_by_the_pairs_that_reach_it():
         assert plan.choose(share, tokens, 8, 90, False).tiling == plan.choose(whole, tokens, 8, 90, False).tiling
 
 
+def test_a_small_share_of_large_experts_sorts_out_the_foreign_pairs():
+    assert isinstance(plan.choose(layer_of(6, 7168, 3072, total_experts=384), 16, 6, 90, False), plan.Gemv)
+
+
 def test_any_layer_has_few_plans_and_warmup_meets_them_all():
     for layer, top_k in random_layers(100):
         last = plan.largest_threshold(layer, top_k)

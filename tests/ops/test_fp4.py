@@ -52,19 +52,25 @@ def chain_of_all(device):
     w = ops.quantize_fp4(WEIGHT.dequantize().bfloat16().to(device), swizzled=True)
 
     def chain(x, ids, offsets, buffer):
-        plain = ops.quantize_fp4(linear(x), global_scale="none", codes=buffer)
+        plain = ops.quantize_fp4(linear(x), global_scale="none", codes=buffer[1])
         swizzled = ops.swizzle_scales(plain.scales)
         pairs = ops.grouped_fp4_gemv(plain.codes, w.codes, w.scales, w.global_scale, ids, x_scales=swizzled)
-        out = experts(ops.fp4_gemv(x, w.codes[1], w.scales[1], 2e-3), ids, x[:, :2])
+        rows = torch.stack([x, x, x])
+        out = experts(ops.fp4_gemv(x, w.codes[1], w.scales[1], 2e-3, out=rows[1]), ids, x[:, :2])
         assembled = ops.assemble_scales(ops.unswizzle_scales(swizzled, x.shape[0], 5), offsets)
-        return grouped(pairs), out, *assembled, ops.quantize_fp4(out, swizzled=True).scales, buffer.clone()
+        return grouped(pairs), out, *assembled, ops.quantize_fp4(out, swizzled=True).scales, buffer.clone(), rows
 
     return chain
 
 
 def inputs(tokens, device, seed=0):
     ids = (torch.arange(2 * tokens, dtype=torch.int32).view(tokens, 2) + seed) % 3
-    given = randn(tokens, 80, dtype=torch.bfloat16, seed=seed), ids, torch.tensor([0, seed, tokens]), empty(tokens, 40)
+    given = (
+        randn(tokens, 80, dtype=torch.bfloat16, seed=seed),
+        ids,
+        torch.tensor([0, seed, tokens]),
+        empty(3, tokens, 40),
+    )
     return [each.to(device) for each in given]
 
 

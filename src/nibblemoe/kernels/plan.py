@@ -22,7 +22,7 @@ _GEMV_PAIRS = 10  # up to which streaming beats staging
 _FP8_PAIRS = 48  # from which FP8 gains on large experts, and loses under 5% on small ones
 _NARROW_WGMMA_PAIRS = 64  # up to which a deeper ring gains more than wider tiles do
 _REPEATED_WEIGHTS = 16_000_000  # reading these again takes as long as a sort and a combine
-_STREAMED_GROUPS = 512  # of a linear layer, over all its tiles of tokens, up to which streaming beats staging
+_STREAMED_GROUPS = 768  # of a linear layer, over all its tiles of tokens, up to which streaming beats staging
 _RESIDENT_WARPS = {1: 4800, 2: 3500}  # of a streaming kernel with two tiles a warp, by its depth
 
 
@@ -119,7 +119,8 @@ def choose(layer: LayerSpec, tokens: int, top_k: int, arch: int, fp16: bool) -> 
         return large(layer, tokens, top_k, arch, fp16)
     # Pairs that name an earlier pair's expert, on average, among those that this layer holds.
     repeats = pairs * (pairs - top_k) * layer.experts / (2 * layer.routed_experts**2)
-    repeated = repeats * (layer.up.matrices + 1) * layer.hidden * layer.inner
+    idle = pairs * (1 - layer.experts / layer.routed_experts)  # whose warps still decode, in the down product
+    repeated = (repeats * (layer.up.matrices + 1) + idle) * layer.hidden * layer.inner
     if repeated <= _REPEATED_WEIGHTS and layer.precision != "w4a4":  # which rounds its rows in sorted order
         return direct(layer, tokens, top_k)
     return gemv(layer, tokens, top_k)
@@ -223,9 +224,9 @@ def linear(layer: LinearSpec, tokens: int, arch: int, processors: int, fp16: boo
         return Tiled(Mma(), Mma().width)
 
     def duration(width: int) -> int:
-        """Waves of items, each of which decodes its weights in the time that it multiplies some 48 tokens."""
+        """Waves of items, each of which decodes its weights in the time that it multiplies some 32 tokens."""
         items = -(-tokens // width) * layer.groups * -(-layer.rows // 256)
-        return -(-items // processors) * (width + 48)
+        return -(-items // processors) * (width + 32)
 
     width = min(WIDE_WGMMA.widths, key=duration)
     return Tiled(NARROW_WGMMA if width in NARROW_WGMMA.widths else WIDE_WGMMA, width)
@@ -233,7 +234,7 @@ def linear(layer: LinearSpec, tokens: int, arch: int, processors: int, fp16: boo
 
 def _linear_stream(groups: int, steps: int, width: int) -> Stream:
     split = _power_of_two(min(_RESIDENT_WARPS[2] // groups, steps // 2, 8))
-    return Stream(split, 1 if 4 * split * groups <= _RESIDENT_WARPS[2] else 2, 2, width)
+    return Stream(split, 1 if 2 * split * groups <= _RESIDENT_WARPS[2] else 2, 2, width)
 
 
 def linear_tokens_at_once(layer: LinearSpec) -> int:
@@ -242,6 +243,4 @@ def linear_tokens_at_once(layer: LinearSpec) -> int:
 
 def canonical_stream(columns: int) -> Stream:
     """For weights that are not repacked, in steps of 128 columns. It depends on K alone, as the order of sums does."""
-    steps = -(-columns // 128)
-    depth = 2 if steps >= 8 else 1
-    return Stream(_power_of_two(min(steps // depth, 8)), 2, depth)
+    return Stream(_power_of_two(min(columns // 256, 4)), 2, 1)

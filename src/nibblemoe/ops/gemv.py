@@ -71,8 +71,9 @@ def _call(
     if out is None:
         out = x.new_empty(_out_shape(x, codes, ids), dtype=x.dtype if x_scales is None else torch.bfloat16)
     alphas, number = (alpha, 1.0) if isinstance(alpha, torch.Tensor) else (None, float(alpha))
-    _op(x, x_scales, codes, scales, alphas, number, ids, out)
-    return out
+    target = torch.empty_like(out) if torch.compiler.is_compiling() else out  # `outputs` says why
+    _op(x, x_scales, codes, scales, alphas, number, ids, target)
+    return out if target is out else out.copy_(target)
 
 
 def _out_shape(x: torch.Tensor, codes: torch.Tensor, ids: torch.Tensor | None) -> tuple[int, ...]:

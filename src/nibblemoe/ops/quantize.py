@@ -48,7 +48,13 @@ def quantize_fp4(
         x.new_empty(shapes[1], dtype=torch.uint8) if scales is None else as_bytes("scales", scales, spec.scale_dtype)
     )
     factors = x.new_empty(x.shape[:-2], dtype=torch.float32)
-    _op(x, spec.name, given, constant, swizzled, code_bytes, scale_bytes, factors)
+    buffers = targets = code_bytes, scale_bytes
+    if torch.compiler.is_compiling():  # `outputs` says why
+        targets = torch.empty_like(code_bytes), torch.empty_like(scale_bytes)
+    _op(x, spec.name, given, constant, swizzled, *targets, factors)
+    for buffer, target in zip(buffers, targets, strict=True):
+        if target is not buffer:
+            buffer.copy_(target)
     return Quantized(codes, scale_bytes.view(spec.scale_dtype) if scales is None else scales, factors)
 
 

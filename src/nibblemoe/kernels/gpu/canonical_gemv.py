@@ -1,8 +1,8 @@
 """A few rows times NVFP4 weights that were never repacked: canonical codes and swizzled scales, into mma.sync.
 
-A program computes the 32 rows 32 q + 8 s + g (q < 4, g < 8) of a tile of 128, whose scales lie side by side. Its warps
-share K in steps of 128 columns, of which lane (g, t) loads columns 32 t to 32 t + 31. So the order of a sum depends on
-K alone. Both operands meet in an order of columns that needs no exchange between lanes.
+A program computes rows 32 q + 8 s + g (g < 8, and 2 or 4 values of q) of a tile of 128, whose scales lie side by side.
+Its warps share K in steps of 128 columns, of which lane (g, t) loads columns 32 t to 32 t + 31. So the order of a sum
+depends on K alone. Both operands meet in an order of columns that needs no exchange between lanes.
 """
 
 import torch
@@ -11,9 +11,10 @@ from triton.experimental.gluon import language as gl
 
 from nibblemoe.formats.swizzle import padded_rows
 from nibblemoe.kernels.gpu import chain
-from nibblemoe.kernels.gpu.gemv import axes, sums_layout
+from nibblemoe.kernels.gpu.gemv import add_warps, axes, sums_layout
 from nibblemoe.kernels.gpu.launch import Gpu, Launch, dense, run
 from nibblemoe.kernels.gpu.product import mma
+from nibblemoe.kernels.gpu.staging import opaque
 from nibblemoe.kernels.gpu.swizzle import swizzled_offset
 from nibblemoe.kernels.plan import canonical_stream
 
@@ -52,28 +53,33 @@ def _lanes(warps: int, each: int) -> gl.BlockedLayout:
 
 @gluon.jit
 def _rows(index: gl.tensor, rows: gl.tuple, WEIGHTS: gl.constexpr) -> gl.tuple:
-    """`rows` is the first and the end. Gives each index's row, and whether it exists."""
-    row = rows[0] + (index // 8 * 32 + index % 8 if WEIGHTS else index)
+    """`rows` is the first and how many are left. Gives each index's distance from the first, and whether it exists."""
+    row = index // 8 * 32 + index % 8 if WEIGHTS else index
     return row, row < rows[1]
 
 
 @gluon.jit
 def _load_fp4(
     codes: gl.tensor, scales: gl.tensor, rows: gl.tuple, step: gl.tensor,
-    R: gl.constexpr, K: gl.constexpr, DEPTH: gl.constexpr,
+    R: gl.constexpr, K: gl.constexpr, S: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """Each warp's DEPTH steps of R rows: words of codes, words of scales, and which bytes of those are the lane's."""
-    W: gl.constexpr = gl.num_warps()
-    warp, index, word = axes(W, R, 16 * DEPTH, _lanes(W, 4))
-    row, live = _rows(index, rows, R == 32)
-    word += (step + warp * DEPTH) * 16
-    words = gl.load(codes + row.to(gl.int64) * (K // 8) + word, live & (word < K // 8), 0)
-    warp, index, lane = axes(W, R, 4 * DEPTH, _lanes(W, 1))
-    row, live = _rows(index, rows, R == 32)
-    block = (step + warp * DEPTH) * 8 + 2 * lane
-    found = gl.load(scales + swizzled_offset(row, block & -4, K // 16) // 4, live & (block < K // 16), 0)
-    # Padding may hold NaN, and byte 4 of a selector is zero.
-    return words, found, 0x4040 + block % 4 + (gl.where(block + 1 < K // 16, block % 4 + 1, 4) << 8)
+    """Each warp's steps of R rows: words of codes, words of scales, and which bytes of those are the lane's."""
+    WHOLE: gl.constexpr = K % (128 * S.split * S.depth) == 0
+    warp, index, word = axes(S.split, R, 16 * S.depth, _lanes(S.split, 4))
+    row, live = _rows(index, rows, R > 8)
+    word += warp * (16 * S.depth)
+    codes += rows[0].to(gl.int64) * (K // 8) + (row * (K // 8) + word)
+    live = live if WHOLE else live & (word < K // 8 - 16 * step)
+    words = gl.load(codes + 16 * step, live, 0, eviction_policy="evict_first" if R > 8 else "")
+    warp, index, lane = axes(S.split, R, 4 * S.depth, _lanes(S.split, 1))
+    row, live = _rows(index, rows, R > 8)
+    block, left = warp * (8 * S.depth) + 2 * lane, K // 16 - 8 * step
+    scales += swizzled_offset(rows[0], 0, K // 16) // 4 + (row % 32 * 4 + row // 32 + block // 4 * 128)
+    found = gl.load(scales + 256 * step, live if WHOLE else live & (block < left), 0)
+    second = block % 4 + 1
+    if K % 32:  # padding may hold NaN, and byte 4 of a selector is zero
+        second = gl.where(block + 1 < left, second, 4)
+    return words, found, 0x4040 + block % 4 + (second << 8)
 
 
 @gluon.jit
@@ -94,14 +100,17 @@ def _decode(loaded: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def _load_tokens(x: gl.tensor, rows: gl.tuple, step: gl.tensor, K: gl.constexpr, DEPTH: gl.constexpr) -> gl.tensor:
-    """In the shape that `_decode` gives."""
-    W: gl.constexpr = gl.num_warps()
-    warp, index, column = axes(W, 8, 128 * DEPTH, _lanes(W, 32))
-    row, live = _rows(index, rows, False)
-    column += (step + warp * DEPTH) * 128
-    values = gl.load(x + row.to(gl.int64) * K + column, live & (column < K), 0.0)
-    return values.reshape(W, 8, DEPTH, 4, 2, 2, 2, 4).permute(0, 1, 2, 3, 4, 5, 7, 6)
+def _load_x(
+    x: gl.tensor, x_scales: gl.tensor, rows: gl.tuple, step: gl.tensor, K: gl.constexpr, S: gl.constexpr
+) -> gl.tuple:
+    if x_scales is not None:
+        return _load_fp4(x, x_scales, rows, step, 8, K, S)
+    else:
+        warp, index, column = axes(S.split, 8, 128 * S.depth, _lanes(S.split, 32))
+        row, live = _rows(index, rows, False)
+        column += warp * (128 * S.depth)
+        live = live if K % (128 * S.split * S.depth) == 0 else live & (column < K - 128 * step)
+        return (gl.load(x + rows[0].to(gl.int64) * K + (row * K + column) + 128 * step, live, 0.0),)
 
 
 @gluon.jit
@@ -114,41 +123,60 @@ def _operand(values: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def _multiply(weights: gl.tuple, x: gl.tuple, sums: gl.tensor, positive: gl.tensor) -> gl.tensor:
+    """Behind a branch that is always taken. Else ptxas, to save registers, delays the loads before it into it."""
+    if opaque(positive) > 0:
+        if len(x) == 1:
+            columns = (
+                x[0].reshape(x[0].shape[0], 8, x[0].shape[2] // 128, 4, 2, 2, 2, 4).permute(0, 1, 2, 3, 4, 5, 7, 6)
+            )
+        else:
+            columns = _decode(x)
+        sums = mma(_operand(_decode(weights), 0), _operand(columns, 1), sums)
+    return sums
+
+
+@gluon.jit
 def swizzled_gemv(
     x: gl.tensor, x_scales: gl.tensor, codes: gl.tensor, scales: gl.tensor, alphas: gl.tensor, ids: gl.tensor,
     out: gl.tensor, alpha: gl.tensor, alpha_stride: gl.tensor, code_stride: gl.tensor, scale_stride: gl.tensor,
-    tokens: gl.tensor, top_k: gl.tensor, experts: gl.tensor, N: gl.tensor,
-    K: gl.constexpr, UNIT: gl.constexpr, DEPTH: gl.constexpr, CHAINED: gl.constexpr,
+    tokens: gl.tensor, experts: gl.tensor,
+    N: gl.constexpr, K: gl.constexpr, UNIT: gl.constexpr, S: gl.constexpr, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
-    """A program serves one pair, or without `ids` eight tokens. Experts' strides are in UNITs of 32-bit words."""
-    W: gl.constexpr = gl.num_warps()
-    across = (N + 127) // 128 * 4
-    pair, part = gl.program_id(0) // across, gl.program_id(0) % across
-    rows = part // 4 * 128 + part % 4 * 8, N
+    """A grid of tokens by rows by slots; without `ids`, a program takes eight tokens.
+
+    Experts' strides are in UNITs of 32-bit words. The next steps load while these are multiplied.
+    """
+    R: gl.constexpr = 16 * S.tiles
+    STRIDE: gl.constexpr = S.split * S.depth
+    first = gl.program_id(1) // 4 * (4 * R) + gl.program_id(1) % 4 * 8
+    rows = first, 128 if N % 128 == 0 else N - first
     chain.wait(CHAINED, LAST=True)
     if ids is None:
-        expert, live, x_rows, first = gl.to_tensor(0).to(gl.int64), True, (8 * pair, tokens), 8 * pair
+        place = 8 * gl.program_id(0)
+        expert, live, x_rows = gl.to_tensor(0).to(gl.int64), True, (place, tokens - place)
     else:
-        expert = gl.load(ids + pair).to(gl.int64)
-        live, x_rows, first = (expert >= 0) & (expert < experts), (pair // top_k, pair // top_k + 1), pair
-    sums = gl.zeros([W, 32, 8], gl.float32, sums_layout(W))
+        place = gl.program_id(0) * gl.num_programs(2) + gl.program_id(2)
+        expert = gl.load(ids + place).to(gl.int64)
+        live, x_rows = (expert >= 0) & (expert < experts), (gl.program_id(0), 1)
+    columns = _load_x(x, x_scales, x_rows, 0, K, S)
+    sums = gl.zeros([gl.num_warps(), R, 8], gl.float32, sums_layout(S.split))
     if live:
-        if alphas is not None:
-            alpha = gl.load(alphas + expert * alpha_stride)
         codes += expert * code_stride * UNIT
         scales += expert * scale_stride * UNIT
-        for step in range(0, (K + 127) // 128, W * DEPTH):
-            weights = _load_fp4(codes, scales, rows, step, 32, K, DEPTH)
-            if x_scales is None:
-                columns = _load_tokens(x, x_rows, step, K, DEPTH)
-            else:
-                columns = _decode(_load_fp4(x, x_scales, x_rows, step, 8, K, DEPTH))
-            sums = mma(_operand(_decode(weights), 0), _operand(columns, 1), sums)
-    values = gl.sum(sums, 0) * (_GAIN if x_scales is None else _GAIN * _GAIN)
-    row, exists = _rows(gl.arange(0, 32, gl.SliceLayout(1, values.type.layout))[:, None], rows, True)
+        weights = _load_fp4(codes, scales, rows, 0, R, K, S)
+        if alphas is not None:
+            alpha = gl.load(alphas + expert * alpha_stride)
+        for step in range(STRIDE, (K + 127) // 128, STRIDE):
+            following = _load_fp4(codes, scales, rows, step, R, K, S), _load_x(x, x_scales, x_rows, step, K, S)
+            sums = _multiply(weights, columns, sums, experts)
+            weights, columns = following
+        sums = _multiply(weights, columns, sums, experts)
+    values = add_warps(sums) * (_GAIN if x_scales is None else _GAIN * _GAIN)
+    row, exists = _rows(gl.arange(0, R, gl.SliceLayout(1, values.type.layout))[:, None], rows, True)
     token = gl.arange(0, 8, gl.SliceLayout(0, values.type.layout))[None, :]
-    out += (first + token).to(gl.int64) * N + row
-    gl.store(out, values * gl.where(live, alpha, 0.0), exists & (token < x_rows[1] - x_rows[0]))
+    out += (place + token).to(gl.int64) * N + (first + row)
+    gl.store(out, values * gl.where(live, alpha, 0.0), exists & (token < x_rows[1]))
 
 
 def gemv(
@@ -183,14 +211,15 @@ def gemv_launches(
     unit = 4 if codes.data_ptr() % 16 == 0 and strides[0] % 4 == strides[1] % 4 == 0 else 1
     alphas = alpha if isinstance(alpha, torch.Tensor) else None
     factor = (alpha, 0) if alphas is None else (0.0, alphas.stride(0) if alphas.numel() > 1 else 0)
-    sizes = strides[0] // unit, strides[1] // unit, tokens, 1 if ids is None else ids.shape[1], experts, rows
+    sizes = strides[0] // unit, strides[1] // unit, tokens, experts
     stream = canonical_stream(8 * words)
+    across = padded_rows(rows) // (16 * stream.tiles)
     launch = Launch(
         swizzled_gemv,
-        (padded_rows(rows) // 32 * (-(-tokens // 8) if ids is None else ids.numel()), 1, 1),
+        (-(-tokens // 8), across, 1) if ids is None else (tokens, across, ids.shape[1]),
         stream.split,
         (x, x_scales, codes, scales, alphas, ids, out, *factor, *sizes),
-        (8 * words, unit, stream.depth, gpu.chained),
+        (rows, 8 * words, unit, stream, gpu.chained),
         unaligned=("x_scales", "scales", "alphas", "out", *(() if unit == 4 else ("codes",))),
     )
     return [launch]

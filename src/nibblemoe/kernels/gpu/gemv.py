@@ -238,6 +238,17 @@ def _multiply_tile(
     gl.store(out + (first + place) * (ROWS // P.matrices) + column, values, place < pairs)
 
 
+@gluon.constexpr_function
+def _columns_of_warps(warps: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([warps, 1, 1], [1, 4, 8], [1, warps, 1], [2, 1, 0])
+
+
+@gluon.jit
+def add_warps(sums: gl.tensor) -> gl.tensor:
+    """[W, R, pairs] to [R, pairs]. One thread adds all the parts of a sum, where `gl.sum` would have each add all."""
+    return gl.sum(gl.convert_layout(sums, _columns_of_warps(sums.shape[0])), 0)
+
+
 @gluon.jit
 def linear_gemv(
     x: gl.tensor, weights: gl.tensor, factors: gl.tensor, bias: gl.tensor, input_factors: gl.tensor, out: gl.tensor,
@@ -255,7 +266,7 @@ def linear_gemv(
         chain.wait(CHAINED, LAST=True)
     _, _, lane = axes(W, 64, S.width, _x_layout(W))
     x_rows = x + ((first + lane).to(gl.int64) * x_stride_8 + group.to(gl.int64) * group_stride_8) * 8
-    sums = gl.sum(_multiply(stream, x_rows, lane < tokens - first, K, P, S), 0)
+    sums = add_warps(_multiply(stream, x_rows, lane < tokens - first, K, P, S))
     token = first + gl.arange(0, S.width, gl.SliceLayout(0, sums.type.layout))
     weight = None if input_factors is None else gl.load(input_factors + group * tokens + token, token < tokens, 0.0)
     values = finish(sums, factor, weight, bias, group * ROWS + gl.program_id(0) * 16 * S.tiles, P)
