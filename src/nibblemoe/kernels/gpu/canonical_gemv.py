@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 
 from nibblemoe.formats.swizzle import padded_rows
 from nibblemoe.kernels.gpu import chain
-from nibblemoe.kernels.gpu.gemv import add_warps, axes, sums_layout
+from nibblemoe.kernels.gpu.gemv import add_parts, axes, sums_layout
 from nibblemoe.kernels.gpu.launch import Gpu, Launch, dense, run
 from nibblemoe.kernels.gpu.product import mma
 from nibblemoe.kernels.gpu.staging import opaque
@@ -172,7 +172,7 @@ def swizzled_gemv(
             sums = _multiply(weights, columns, sums, experts)
             weights, columns = following
         sums = _multiply(weights, columns, sums, experts)
-    values = add_warps(sums) * (_GAIN if x_scales is None else _GAIN * _GAIN)
+    values = add_parts(sums) * (_GAIN if x_scales is None else _GAIN * _GAIN)
     row, exists = _rows(gl.arange(0, R, gl.SliceLayout(1, values.type.layout))[:, None], rows, True)
     token = gl.arange(0, 8, gl.SliceLayout(0, values.type.layout))[None, :]
     out += (place + token).to(gl.int64) * N + (first + row)

@@ -119,6 +119,28 @@ def _multiply(
         return sums[0]
 
 
+@gluon.constexpr_function
+def _parts_layout(parts: int, rows: int, pairs: int, warps: int, gated: bool) -> gl.DistributedLinearLayout:
+    """[parts, rows, pairs]: a thread has all the parts of its sums, and up's row beside the gate's."""
+    registers = [[1 << bit, 0, 0] for bit in range(parts.bit_length() - 1)] + [[0, 8, 0]] * gated
+    lanes = [[0, 0, 1], [0, 0, 2], [0, 0, 4], [0, 1, 0], [0, 2, 0]]
+    others = [[0, 1 << bit, 0] for bit in range(2, rows.bit_length() - 1) if bit != 3 or not gated]
+    others += [[0, 0, 8]] * (pairs // 16)
+    bits = warps.bit_length() - 1
+    spread = (others + [[0, 0, 0]] * bits)[:bits]
+    return gl.DistributedLinearLayout(registers + others[bits:], lanes, spread, [], [parts, rows, pairs])
+
+
+@gluon.jit
+def add_parts(sums: gl.tensor, GATED: gl.constexpr = False) -> gl.tensor:
+    """Warps' sums [parts, R, pairs] to [R, pairs], in one pass through shared memory where `gl.sum` alone takes two."""
+    if sums.shape[0] > 1:
+        sums = gl.convert_layout(
+            sums, _parts_layout(sums.shape[0], sums.shape[1], sums.shape[2], gl.num_warps(), GATED)
+        )
+    return gl.sum(sums, 0)
+
+
 @gluon.jit
 def _outputs(values: gl.tensor, P: gl.constexpr) -> gl.tuple:
     """For a program's finished values [R, pairs]: the output column of each row, and the pair of each column."""
@@ -153,7 +175,7 @@ def direct_up(
             factor = factor[0] * weight, factor[1] * weight
         _, _, lane = axes(W, 64, S.width, _x_layout(W))
         x_rows = x + (pair // top_k).to(gl.int64) * x_stride_8 * 8 + lane * 0
-        sums = gl.sum(_multiply(stream, x_rows, lane == 0, K, P, S), 0)
+        sums = add_parts(_multiply(stream, x_rows, lane == 0, K, P, S), P.gated)
         values = finish(sums, factor, None, bias, expert * ROWS + gl.program_id(0) * 16 * S.tiles, P)
         column, token = _outputs(values, P)
         gl.store(out + pair * (ROWS // P.matrices) + column + token * 0, values, token == 0)
@@ -190,7 +212,7 @@ def direct_down(
         sums += gl.load(bias + row, _per_warp(live, sums) & (warp % S.split == 0), 0.0)
     if routing_weights is not None:
         sums *= _per_warp(weight, sums)
-    values = gl.sum(sums, 0)
+    values = add_parts(sums)
     column, token = _outputs(values, P)
     gl.store(out + gl.program_id(1) * hidden + column + token * 0, values, (token == 0) & (column < hidden))
 
@@ -227,26 +249,13 @@ def _multiply_tile(
     _, _, lane = axes(W, 64, WIDTH, _x_layout(W))
     token = first + lane if sources is None else gl.load(sources + first + lane, lane < pairs, 0)
     sums = _multiply(stream, x + token.to(gl.int64) * x_stride_8 * 8, lane < pairs, K, P, S)
-    if S.groups == 1:
-        sums = gl.sum(sums, 0)
-    else:
-        sums = gl.sum(sums.reshape(S.groups, S.split, 32, WIDTH), 1).reshape(32 * S.groups, WIDTH)
+    sums = sums.reshape(S.groups, S.split, 32, WIDTH).permute(1, 0, 2, 3).reshape(S.split, 32 * S.groups, WIDTH)
+    sums = add_parts(sums, P.gated)
     pair = gl.arange(0, WIDTH, gl.SliceLayout(0, sums.type.layout))
     weight = None if input_weights is None else gl.load(input_weights + first + pair, pair < pairs, 0.0)
     values = finish(sums, factor, weight, bias, expert * ROWS + gl.program_id(0) * sums.shape[0], P)
     column, place = _outputs(values, P)
     gl.store(out + (first + place) * (ROWS // P.matrices) + column, values, place < pairs)
-
-
-@gluon.constexpr_function
-def _columns_of_warps(warps: int) -> gl.BlockedLayout:
-    return gl.BlockedLayout([warps, 1, 1], [1, 4, 8], [1, warps, 1], [2, 1, 0])
-
-
-@gluon.jit
-def add_warps(sums: gl.tensor) -> gl.tensor:
-    """[W, R, pairs] to [R, pairs]. One thread adds all the parts of a sum, where `gl.sum` would have each add all."""
-    return gl.sum(gl.convert_layout(sums, _columns_of_warps(sums.shape[0])), 0)
 
 
 @gluon.jit
@@ -266,7 +275,7 @@ def linear_gemv(
         chain.wait(CHAINED, LAST=True)
     _, _, lane = axes(W, 64, S.width, _x_layout(W))
     x_rows = x + ((first + lane).to(gl.int64) * x_stride_8 + group.to(gl.int64) * group_stride_8) * 8
-    sums = add_warps(_multiply(stream, x_rows, lane < tokens - first, K, P, S))
+    sums = add_parts(_multiply(stream, x_rows, lane < tokens - first, K, P, S))
     token = first + gl.arange(0, S.width, gl.SliceLayout(0, sums.type.layout))
     weight = None if input_factors is None else gl.load(input_factors + group * tokens + token, token < tokens, 0.0)
     values = finish(sums, factor, weight, bias, group * ROWS + gl.program_id(0) * 16 * S.tiles, P)
