@@ -224,7 +224,7 @@ class Fp4Experts(PackedModule):
 def reference_stages(arguments: Mapping[str, Any], precision: str) -> Stages:
     """The reference for a layer's arguments, of which some only choose among kernels."""
     known = {field.name for field in fields(Stages)}
-    return Stages(**{name: value for name, value in arguments.items() if name in known} | {"precision": precision})
+    return replace(Stages(**{name: value for name, value in arguments.items() if name in known}), precision=precision)
 
 
 def _projection(

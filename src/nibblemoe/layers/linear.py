@@ -46,7 +46,8 @@ class _Linear(PackedModule):
         check_extras("", projection)
         check_options(precision, {"portable": portable}, LINEAR_PRECISIONS)
         check_device(precision, weight.device)
-        self._spec = LinearSpec(weight.format, groups, *weight.shape[-2:], self._GROUPED, precision, portable)
+        rows, columns = weight.shape[-2:]
+        self._spec = LinearSpec(weight.format, groups, rows, columns, self._GROUPED, precision, portable)
         self._store = WeightStore(self._spec.geometry, {"": bias is not None}, weight.device)
         self._describe()
         if weight.device.type != "meta":

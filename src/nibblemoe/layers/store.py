@@ -131,5 +131,5 @@ class WeightStore(nn.Module):
             for experts in expert_groups(self.geometry.experts):
                 moved.write(experts, self.read(experts))
         self.layout, self.filled = moved.layout, moved.filled
-        self.weights, self.factors, self.bias, self.input_scales = moved.packed
+        self._buffers.update(moved._buffers)
         return self

@@ -22,7 +22,7 @@ def is_optional(key: str) -> bool:
 
 
 def to_tensors(projections: Mapping[str, Projection]) -> dict[str, torch.Tensor]:
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for name, projection in projections.items():
         fields = vars(projection.weight) | {"bias": projection.bias, "input_scale": projection.input_scale}
         tensors |= {key_of(name, field): tensor for field, tensor in fields.items() if tensor is not None}
