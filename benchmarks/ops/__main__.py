@@ -9,27 +9,20 @@ The exit status is 1 if a result is wrong or a target is missed.
 import argparse
 import json
 import pkgutil
-import re
 import sys
 from dataclasses import asdict
-from importlib import import_module, metadata
+from importlib import metadata
 from pathlib import Path
 
 import torch
 
-from benchmarks.ops._workers import outcome, outcomes
-from benchmarks.ops.harness import Result, Row
+from benchmarks.ops._workers import outcome, outcomes, selected_rows
+from benchmarks.ops.harness import Result
 
 
 def families() -> list[str]:
     names = (module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]))
     return sorted(name for name in names if name != "harness" and not name.startswith("_"))
-
-
-def selected_rows(names: list[str], match: str) -> list[Row]:
-    return [
-        row for name in names for row in import_module(f"benchmarks.ops.{name}").rows() if re.search(match, row.name)
-    ]
 
 
 def line(result: Result) -> str:
@@ -56,7 +49,7 @@ def main() -> int:
     versions = {name: metadata.version(name) for name in ("torch", "triton")}
     print(f"| {'Row':<48} | Ours (us) | Base (us) | Ratio | Target | Baseline |\n|---|--:|--:|--:|---|---|", flush=True)
     results, wrong = [], []
-    for found in outcomes(rows, min(options.jobs, len(rows))) if options.jobs > 0 else map(outcome, rows):
+    for found in outcomes(names, options.match, options.jobs) if options.jobs > 0 else map(outcome, rows):
         if isinstance(found, Result):
             results.append(found)
         else:

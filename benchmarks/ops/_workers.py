@@ -1,7 +1,8 @@
 """Rows compiled side by side in several processes, which then take turns on the GPU to be timed."""
 
 import multiprocessing
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
@@ -9,6 +10,12 @@ from multiprocessing.connection import Connection
 import torch
 
 from benchmarks.ops.harness import Result, Row, WrongResult, measure
+
+
+def selected_rows(names: list[str], match: str) -> list[Row]:
+    return [
+        row for name in names for row in import_module(f"benchmarks.ops.{name}").rows() if re.search(match, row.name)
+    ]
 
 
 def outcome(row: Row) -> Result | WrongResult:
@@ -26,8 +33,9 @@ def _compile(row: Row) -> None:
         torch.cuda.synchronize()
 
 
-def _work(rows: Sequence[Row], pipe: Connection) -> None:
-    torch._inductor.config.compile_threads = 1
+def _work(names: list[str], match: str, share: slice, pipe: Connection) -> None:
+    import_module("torch._inductor.config").compile_threads = 1
+    rows = selected_rows(names, match)[share]
     for row in rows:
         _compile(row)
         torch.cuda.empty_cache()
@@ -40,17 +48,17 @@ def _work(rows: Sequence[Row], pipe: Connection) -> None:
     pipe.recv()  # closing a context could disturb another's timing
 
 
-def outcomes(rows: Sequence[Row], jobs: int) -> Iterator[Result | WrongResult]:
-    """Workers are forked, so the caller must not have used the GPU. One that dies prints why, and gives EOFError."""
-    import_module("torch._inductor.compile_fx")
-    context, pipes = multiprocessing.get_context("fork"), []
-    for job in range(jobs):
+def outcomes(names: list[str], match: str, jobs: int) -> Iterator[Result | WrongResult]:
+    """A worker that dies prints why, and gives EOFError here."""
+    count = len(selected_rows(names, match))
+    context, pipes = multiprocessing.get_context("spawn"), []
+    for job in range(min(jobs, count)):
         ours, theirs = context.Pipe()
-        context.Process(target=_work, args=(rows[job::jobs], theirs), daemon=True).start()
+        context.Process(target=_work, args=(names, match, slice(job, None, jobs), theirs), daemon=True).start()
         theirs.close()
         pipes.append(ours)
     for pipe in pipes:
         pipe.recv()
-    for index in range(len(rows)):
+    for index in range(count):
         pipes[index % jobs].send("measure")
         yield pipes[index % jobs].recv()

@@ -40,8 +40,9 @@ def exact_layer(x, ids, weights, gate_up, down, function=lambda gate, up: gate.s
 @pytest.mark.parametrize(
     ("counts", "n", "k", "dtype", "layout"),
     [
-        ([1, 0, 17, 3, 0, 0], 264, 328, torch.float16, "contiguous"),
-        ([33, 0, 64, 2, 31], 264, 328, torch.bfloat16, "sliced"),
+        ([1, 0, 17, 3, *[0] * 10], 72, 2056, torch.float16, "contiguous"),
+        ([33, 0, 65, 2, 31], 264, 328, torch.bfloat16, "sliced"),
+        ([33, 0, 130, 2, 65], 264, 328, torch.float16, "contiguous"),
         ([129, 0, 160, 161, 192, 193, 256, 600, 1], 520, 1032, torch.bfloat16, "contiguous"),
         ([300, 140], 77, 33, torch.float16, "shifted"),
         ([4, 5], 40, 72, torch.bfloat16, "transposed"),
@@ -72,7 +73,7 @@ def test_offsets_that_fall_or_leave_the_rows_are_clamped(device):
 @pytest.mark.parametrize(
     ("tokens", "hidden", "inner", "dtype", "layout"),
     [
-        *((tokens, 328, 136, torch.bfloat16, "contiguous") for tokens in (0, 1, 70, 700)),
+        *((tokens, 328, 136, torch.bfloat16, "contiguous") for tokens in (0, 1, 40, 120, 700)),
         (4, 2048, 128, torch.float16, "sliced"),
         (300, 200, 1096, torch.float16, "transposed"),
         (5, 99, 35, torch.bfloat16, "shifted"),

@@ -19,7 +19,7 @@ def launches(gpu: Gpu, everything: bool) -> Iterator[Launch]:
             yield from _rows(gpu, hidden, dtype)
         yield from _ropes(gpu, 512, 64, torch.bfloat16, interleaved=True)
         yield from _ropes(gpu, 81, 30, torch.float16, interleaved=False)
-        for tokens in 1, 256, 512, 1024, 4096:
+        for tokens in 1, 256, 1024, 4096:
             yield from _experts(gpu, tokens, 2048, 768, torch.bfloat16)
             yield from _experts(gpu, tokens, 2888, 1000, torch.float16)
             yield from _experts(gpu, tokens, 333, 77, torch.bfloat16)

@@ -1,30 +1,39 @@
-"""The tiles of the product with 16-bit weights."""
+"""The tiles of the product with 16-bit weights, from a sweep on an H100 with 8 to 128 experts of 768 to 14336 rows."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Tile:
-    """A program multiplies up to `widths[-1]` rows of one expert by `columns` of its weight rows, `depth` at a time.
+    """A program multiplies up to `heights[-1]` rows of one expert by `columns` of its weight rows, `depth` at a time.
 
-    It runs at the narrowest width that holds its rows, so an expert's last few rows cost little.
+    It runs at the least height that holds its rows, so an expert's last few rows cost little.
     """
 
-    widths: tuple[int, ...]
+    heights: tuple[int, ...]
     columns: int
     depth: int
     warps: int
     stages: int
-    swap_below: int = 64
-    tma: bool = False
-    band: int = 8
 
 
-def choose_rows(rows: int, experts: int, arch: int) -> int:
-    return 16 if rows <= 8 * experts else 128
+def choose(rows: int, experts: int, k: int, arch: int) -> Tile:
+    """The heights do not depend on k, so a layer's two products share one list of tiles."""
+    hopper = arch == 90  # the others get tiles that fit 99 KB of shared memory
+    if rows <= 2 * experts:  # few programs, so each needs many loads in flight
+        return Tile((16,), 64, 128, 4, 8 if hopper and k >= 2048 else 4)
+    if rows <= 32 * experts:
+        return Tile((16, 32, 64), 64, 128, 4, 3)
+    if rows <= 96 * experts or not hopper:
+        return Tile((32, 64, 128), 128, 64, 8, 3)
+    return Tile((32, 64, 128), 256, 64, 8, 4)
 
 
-def choose(height: int, rows: int, experts: int, n: int, k: int, arch: int) -> Tile:
-    if height == 16:
-        return Tile((16,), 64, 128, 4, 4)
-    return Tile((32, 64, 128), 256, 64, 8, 4) if arch == 90 else Tile((32, 128), 128, 64, 8, 3)
+def for_narrow_loads(tile: Tile) -> Tile:
+    """Unaligned values come one to a register, so far fewer fit."""
+    return Tile(tile.heights[-1:], 64, 32, tile.warps, 2)
+
+
+def band(rows: int, experts: int) -> int:
+    """How many tiles run side by side, so that those of one expert share its weights in L2."""
+    return 16 if rows >= 512 * experts else 8

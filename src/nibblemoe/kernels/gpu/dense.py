@@ -8,48 +8,42 @@ scaled into range, row by row.
 """
 
 import torch
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nibblemoe.formats.activation import Activation
 from nibblemoe.kernels import dense_tiles
 from nibblemoe.kernels.gpu import launch
 from nibblemoe.kernels.gpu.dense_product import Matrices, list_tiles, multiply_tiles, narrow_rows
 from nibblemoe.kernels.gpu.launch import Gpu, Launch
-from nibblemoe.kernels.gpu.permute import schedule_combine, schedule_sort
-from nibblemoe.kernels.gpu.rows import alignment, as_rows, power_of_two
+from nibblemoe.kernels.gpu.permute import COLUMNS, WARPS, schedule_combine, schedule_sort
+from nibblemoe.kernels.gpu.rows import VECTOR, alignment, as_rows, power_of_two, row_strides
 
 PAIRS_AT_ONCE = 2**17  # which bounds the scratch memory
-BAND = 8
 
 
-def _list(gpu: Gpu, offsets: torch.Tensor, rows: int, zero_rest: bool) -> tuple[Launch, torch.Tensor, int]:
+def _list(gpu: Gpu, offsets: torch.Tensor, rows: int, k: int, *, zero_rest: bool) -> tuple[Launch, torch.Tensor]:
     experts = len(offsets) - 1
-    height = dense_tiles.choose_rows(rows, experts, gpu.arch)
+    height = dense_tiles.choose(rows, experts, k, gpu.arch).heights[-1]
     capacity = min(rows, rows // height + experts + 2 * zero_rest)
-    band = min(capacity, BAND)
+    band = min(capacity, dense_tiles.band(rows, experts))
     tiles = offsets.new_empty((-(-capacity // band), band, 3), dtype=torch.int32)
     bins = power_of_two(experts + 2)
     arguments, constants = (offsets, tiles, rows, tiles.numel() // 3), (bins, height, zero_rest, gpu.chained)
     warps = min(max(bins // 512, 1), 16)
-    return Launch(list_tiles, (experts + 2, 1, 1), warps, arguments, constants, ("offsets",)), tiles, height
+    return Launch(list_tiles, (experts + 2, 1, 1), warps, arguments, constants, ("offsets",)), tiles
 
 
 def _product(
-    gpu: Gpu, x: torch.Tensor, weight: torch.Tensor, tiles: torch.Tensor, height: int, out: torch.Tensor, *,
+    gpu: Gpu, x: torch.Tensor, weight: torch.Tensor, tiles: torch.Tensor, out: torch.Tensor, *,
     row_to_pair: torch.Tensor | None = None, activation: Activation | None = None, last: bool = False,
 ) -> Launch:  # fmt: skip
     (rows, n), (experts, _, k) = out.shape, weight.shape
-    matrices = Matrices(n, k, weight.stride(), activation)
-    tile = dense_tiles.choose(height, rows, experts, n * matrices.parts, k, gpu.arch)
-    part = tile.columns // matrices.parts
+    matrices, tile = Matrices(n, k, weight.stride(), activation), dense_tiles.choose(rows, experts, k, gpu.arch)
     unit, unaligned = alignment(x=x)
-    unaligned += ("weight",) * bool(weight.data_ptr() % 16)
-    descriptor = None
-    if tile.tma:
-        shape, (expert, row, _) = [experts, matrices.parts, n, k], weight.stride()
-        descriptor = TensorDescriptor(weight, shape, [expert, n * row, row, 1], [1, matrices.parts, part, tile.depth])
-    grid = tiles.shape[1], -(-n // part), tiles.shape[0]
-    arguments = x, row_to_pair, weight, descriptor, tiles, out, rows // len(x), x.stride(0) // unit
+    along = weight if weight.stride(2) == 1 else weight.mT
+    if unaligned or alignment(weight=along)[1] or along.stride(2) != 1 or along.shape[2] % VECTOR or k % VECTOR:
+        tile, unaligned = dense_tiles.for_narrow_loads(tile), ("x", "weight")
+    grid = tiles.shape[1], -(-n * matrices.parts // tile.columns), tiles.shape[0]
+    arguments = x, row_to_pair, weight, tiles, out, rows // len(x), *row_strides(unit, x)
     constants = matrices, tile, unit, gpu.chained, last
     return Launch(multiply_tiles, grid, tile.warps, arguments, constants, unaligned, tile.stages)
 
@@ -57,8 +51,8 @@ def _product(
 def schedule_matmul(
     gpu: Gpu, rows: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor, out: torch.Tensor
 ) -> list[Launch]:
-    listing, tiles, height = _list(gpu, offsets, len(rows), True)
-    return [listing, _product(gpu, rows, weight, tiles, height, out, last=True)]
+    listing, tiles = _list(gpu, offsets, *rows.shape, zero_rest=True)
+    return [listing, _product(gpu, rows, weight, tiles, out, last=True)]
 
 
 def schedule_experts(
@@ -68,22 +62,18 @@ def schedule_experts(
     pairs, (experts, hidden, size) = ids.numel(), down.shape
     order = [ids.new_empty(shape, dtype=torch.int32) for shape in (ids.shape, pairs, experts, experts + 1)]
     pair_to_row, row_to_pair, _, offsets = order
-    listing, tiles, height = _list(gpu, offsets, pairs, False)
+    listing, tiles = _list(gpu, offsets, pairs, hidden, zero_rest=False)
     inner, rows = x.new_empty((pairs, size)), x.new_empty((pairs, hidden))
     wide = torch.empty_like(inner, dtype=torch.float32) if x.dtype == torch.float16 else inner
-    launches = [
-        *schedule_sort(gpu, ids, *order, last=False),
-        listing,
-        _product(gpu, x, gate_up, tiles, height, wide, row_to_pair=row_to_pair, activation=activation),
-    ]
+    launches = [*schedule_sort(gpu, ids, *order, last=False), listing]
+    launches.append(_product(gpu, x, gate_up, tiles, wide, row_to_pair=row_to_pair, activation=activation))
     if wide is not inner:
-        arguments = wide, pair_to_row, weights, inner, (weights := torch.empty_like(weights, dtype=torch.float32))
-        launches.append(Launch(narrow_rows, (pairs, 1, 1), 4, arguments, (size, 1024, gpu.chained)))
-    return [
-        *launches,
-        _product(gpu, inner, down, tiles, height, rows),
-        *schedule_combine(gpu, rows, pair_to_row, weights, out),
-    ]
+        scaled_weights = weights.new_empty(weights.shape, dtype=torch.float32)
+        arguments = wide, pair_to_row, weights, inner, scaled_weights
+        launches.append(Launch(narrow_rows, (pairs, 1, 1), WARPS, arguments, (size, COLUMNS, gpu.chained)))
+        weights = scaled_weights
+    launches.append(_product(gpu, inner, down, tiles, rows))
+    return launches + schedule_combine(gpu, rows, pair_to_row, weights, out)
 
 
 def grouped_matmul(rows: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor, out: torch.Tensor) -> None:

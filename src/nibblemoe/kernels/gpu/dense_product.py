@@ -70,56 +70,49 @@ def list_tiles(
 
 @triton.jit
 def _multiply(
-    x: tl.tensor, weight: tl.tensor, descriptor: tl.tensor_descriptor, expert: tl.tensor,
-    W: tl.constexpr, TILE: tl.constexpr, SWAP: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Rows x [width, 1] to sums [width, columns], the gate's first."""
+    x: tl.tensor, wanted: tl.tensor, weight: tl.tensor, expert: tl.tensor, W: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """The `wanted` rows at x [height, 1] to sums [height, columns], the gate's first."""
     COLUMNS: tl.constexpr = TILE.columns
     PART: tl.constexpr = COLUMNS // W.parts
-    depth = tl.arange(0, TILE.depth)[None, :]
+    SWAP: tl.constexpr = x.shape[0] < 64  # wgmma's A operand has 64 rows, so the weights take that side
+    index, depth = tl.arange(0, COLUMNS)[:, None], tl.arange(0, TILE.depth)[None, :]
+    column = tl.program_id(1) * PART + index % PART
+    inside = column < W.n if W.n % PART else True
+    row = (column + index // PART * W.n).to(W.index_type)
+    weight += expert.to(tl.int64) * W.strides[0] + (row * W.strides[1] + depth.to(W.index_type) * W.strides[2])
     x += depth
-    if SWAP or descriptor is None:
-        index = tl.arange(0, COLUMNS)[:, None]
-        column = tl.program_id(1) * PART + index % PART
-        inside = column < W.n if W.n % PART else True
-        row = (column + index // PART * W.n).to(W.index_type)
-        weight += expert.to(tl.int64) * W.strides[0] + (row * W.strides[1] + depth.to(W.index_type) * W.strides[2])
     sums = tl.zeros([COLUMNS, x.shape[0]] if SWAP else [x.shape[0], COLUMNS], tl.float32)
     for first in range(0, tl.where(expert >= 0, W.k, 0), TILE.depth):
         live = depth < W.k - first if W.k % TILE.depth else True
-        a = tl.load(x + first, live, 0.0)
-        if SWAP or descriptor is None:
-            b = tl.load(weight + tl.cast(first, W.index_type) * W.strides[2], live & inside, 0.0)
-        else:
-            b = descriptor.load([expert, 0, tl.program_id(1) * PART, first]).reshape(COLUMNS, TILE.depth)
+        a = tl.load(x + first, wanted & live, 0.0)
+        b = tl.load(weight + tl.cast(first, W.index_type) * W.strides[2], live & inside, 0.0)
         sums = tl.dot(b, a.T, sums) if SWAP else tl.dot(a, b.T, sums)
     return sums.T if SWAP else sums
 
 
 @triton.jit
 def multiply_tiles(
-    x: tl.tensor, row_to_pair: tl.tensor, weight: tl.tensor, descriptor: tl.tensor_descriptor,
-    tiles: tl.tensor, out: tl.tensor, top_k: tl.tensor, x_stride: tl.tensor,
+    x: tl.tensor, row_to_pair: tl.tensor, weight: tl.tensor, tiles: tl.tensor, out: tl.tensor,
+    top_k: tl.tensor, x_stride: tl.tensor,
     W: tl.constexpr, TILE: tl.constexpr, UNIT: tl.constexpr, CHAINED: tl.constexpr, LAST: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With `row_to_pair`, x holds tokens. Tiles along the grid's first axis run together and share weights in L2."""
+    """With `row_to_pair`, x holds tokens. The grid is (tile within a band, block of columns, band)."""
     PART: tl.constexpr = TILE.columns // W.parts
     tiles += 3 * (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0))
     chain.wait(CHAINED, LAST)
     expert, first, count = tl.load(tiles), tl.load(tiles + 1), tl.load(tiles + 2)
-    for choice in tl.static_range(len(TILE.widths)):
-        if (count > (TILE.widths[choice - 1] if choice else 0)) & (count <= TILE.widths[choice]):
-            index = tl.arange(0, TILE.widths[choice])[:, None]
-            source = first + tl.minimum(index, count - 1)
-            if row_to_pair is not None:
-                source = tl.load(row_to_pair + source) // top_k
-            rows = x + source.to(tl.int64) * x_stride * UNIT
-            sums = _multiply(rows, weight, descriptor, expert, W, TILE, TILE.widths[choice] < TILE.swap_below)
+    for choice in tl.static_range(len(TILE.heights)):
+        if (count > (TILE.heights[choice - 1] if choice else 0)) & (count <= TILE.heights[choice]):
+            index = tl.arange(0, TILE.heights[choice])[:, None]
+            row, wanted = (first + index).to(tl.int64), index < count
+            source = row if row_to_pair is None else (tl.load(row_to_pair + row, wanted, 0) // top_k).to(tl.int64)
+            sums = _multiply(x + source * x_stride * UNIT, wanted, weight, expert, W, TILE)
             if W.activation is not None:
-                gate, up = tl.split(sums.reshape(TILE.widths[choice], 2, PART).permute(0, 2, 1))
+                gate, up = tl.split(sums.reshape(TILE.heights[choice], 2, PART).permute(0, 2, 1))
                 sums = gated(gate, up, tl.constexpr(W.activation))
             column = tl.program_id(1) * PART + tl.arange(0, PART)[None, :]
-            tl.store(out + (first + index).to(tl.int64) * W.n + column, sums, (index < count) & (column < W.n))
+            tl.store(out + row * W.n + column, sums, wanted & (column < W.n))
 
 
 @triton.jit
