@@ -45,7 +45,7 @@ def _work(names: list[str], match: str, share: slice, pipe: Connection) -> None:
         found = outcome(row)
         torch.cuda.empty_cache()
         pipe.send(found)
-    pipe.recv()  # closing a context could disturb another's timing
+    pipe.poll(None)  # until the caller is done: closing a context could disturb the timing of another
 
 
 def outcomes(names: list[str], match: str, jobs: int) -> Iterator[Result | WrongResult]:
