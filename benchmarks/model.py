@@ -40,7 +40,7 @@ QWEN3_30B = {
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
 }
-LAYERS, PROMPT, NEW_TOKENS, PREFILL, REPEATS = 48, 128, 256, 4096, 5
+LAYERS, PROMPT, NEW_TOKENS, PREFILL, REPEATS = 48, 128, 128, 4096, 3
 OURS, REFERENCE = "nibblemoe", "eager"
 # eager waits for the GPU and cannot be captured. batched_mm would copy 309 GB of weights for each layer of a prefill.
 DECODERS, PREFILLERS = (OURS, "grouped_mm", "batched_mm"), (OURS, "grouped_mm", "eager")
@@ -126,7 +126,7 @@ def _tokens_a_second(model: transformers.PreTrainedModel, compile: bool) -> floa
 
         return NEW_TOKENS / _seconds(decode)
 
-    return statistics.median(once() for _ in range(3))
+    return statistics.median(once() for _ in range(REPEATS))
 
 
 @torch.no_grad()
@@ -204,7 +204,10 @@ def main() -> None:
         checked = errors(workers)
         if not all(error <= TOLERANCE for error in checked.values()):
             sys.exit(f"logits are more than {TOLERANCE} from the reference: {checked}")
-        results = {name: result | {"error": checked[name]} for name, result in timings(workers, arguments.layers)}
+        results = {}
+        for name, result in timings(workers, arguments.layers):
+            results[name] = result | {"error": checked[name]}
+            print(name, results[name], file=sys.stderr, flush=True)
     machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}"
     print(f"{machine}, {arguments.layers} layers\n\n{table(results)}")
     if arguments.output:

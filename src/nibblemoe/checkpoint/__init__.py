@@ -6,6 +6,8 @@ config     config.json, with `families` for what a model_type implies
 names      which tensors are routed experts, with `dialects` for how a weight is encoded
 layout     one layer's tensors, checked from the headers alone
 read       one expert's tensors, checked and in canonical form
+linear     the same for a quantised dense layer
+write      new checkpoints, in other tools' layouts
 """
 
 from nibblemoe.checkpoint.errors import CheckpointError

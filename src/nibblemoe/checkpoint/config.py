@@ -42,6 +42,7 @@ class ModelConfig:
     inner: Claim | None
     method: str | None  # the quantisation method declared
     refusal: str | None  # why its quantised tensors cannot be taken at face value
+    layers: int = 0  # dense ones included; 0 if the config does not say
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ def read_config(source: Folder) -> ModelConfig:
         inner=_size(text, family.inner_key, where),
         method=quantization.method,
         refusal=quantization.refusal,
+        layers=layers if type(layers := text.get("num_hidden_layers")) is int else 0,
     )
 
 

@@ -1,4 +1,4 @@
-"""What each model_type's routed experts compute, and how it fuses them. The models of transformers 5.17 define both."""
+"""What each model_type's routed experts compute, and how it fuses them. transformers' models define both."""
 
 from dataclasses import dataclass, replace
 
@@ -28,14 +28,16 @@ _MODEL_TYPES = {
     _QWEN: (
         "afmoe axk1 axk2 deepseek_ocr2 deepseek_v2 deepseek_v3 deepseek_v32 dots1 ernie4_5_moe exaone_moe glm4_moe "
         "glm4_moe_lite glm4v_moe glm_moe_dsa hy_v3 kimi_k2 kimi_linear laguna mellum mimo_v2_flash mistral4 qwen2_moe "
-        "qwen3_5_moe qwen3_moe qwen3_next qwen3_omni_moe qwen3_vl_moe qwen4_exp solar_open zaya"
+        "qwen3_5_moe qwen3_moe qwen3_next qwen3_omni_moe qwen3_vl_moe qwen4_exp solar_open zaya "
+        "bailing_hybrid beam dots3_note flint inkling kolibri1 kolibri1_1 lara_mini minicpm5_moe mistral_large4 "
+        "qwen4_moe unlimited_ocr"
     ),
     _MIXTRAL: (
         "cohere2_moe flex_olmo granitemoe granitemoe_swa granitemoehybrid granitemoeshared hunyuan_v1_moe jamba "
         "minimax minimax_m2 mixtral olmoe phimoe"
     ),
     Family(limit=10.0): "deepseek_v4",
-    Family(activation_key=None, limit=10.0): "glm5_next hy_v4",
+    Family(activation_key=None, limit=10.0): "glm5_next hy_v4 hy_v4_vl",
     Family(activation_key=None): "lfm2_moe",
     Family(activation_key="hidden_activation", activation="gelu_tanh"): "gemma4",
     Family(latent_key="moe_latent_size", activation_key="mlp_hidden_act", activation="relu2", gated=False): (

@@ -7,8 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 # The roots are those of language models: draft ("mtp.") and vision layers are numbered apart, and are left out.
+_LAYER = re.compile(r"(?:(?:model|language_model|backbone|thinker|llm|encoder|decoder)\.)*layers\.(?P<layer>\d{1,9})\.")
+_ROUTER = re.compile(r"(?:\w+\.)?(?:gate|router)\.")
 _EXPERT_TENSOR = re.compile(
-    r"(?:(?:model|language_model|backbone|thinker|llm|encoder|decoder)\.)*layers\.(?P<layer>\d{1,9})\."
+    rf"{_LAYER.pattern}"
     r"(?:(?:\w+\.)?experts\.(?!e_score_correction_bias$|post_expert_norm\.)"
     r"|block_sparse_moe\.(?=(?:input|output)_linear\.)"  # Granite
     r"|moe\.(?=(?:gate|up|down)_proj\.)"  # Step
@@ -61,6 +63,16 @@ def names_by_layer(names: Iterable[str]) -> dict[int, list[str]]:
         if match := _EXPERT_TENSOR.match(name):
             layers.setdefault(int(match["layer"]), []).append(name)
     return dict(sorted(layers.items()))
+
+
+def layers_named(names: Iterable[str]) -> dict[int, bool]:
+    """The language model's layers that have any tensor, and whether each has a router."""
+    routed: dict[int, bool] = {}
+    for name in names:
+        if match := _LAYER.match(name):
+            index = int(match["layer"])
+            routed[index] = routed.get(index, False) or _ROUTER.match(name, match.end()) is not None
+    return routed
 
 
 def parse_name(name: str) -> Name | None:

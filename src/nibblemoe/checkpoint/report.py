@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 from nibblemoe.checkpoint.config import ModelConfig, read_config
 from nibblemoe.checkpoint.dialects import FP8
-from nibblemoe.checkpoint.errors import CheckpointError
+from nibblemoe.checkpoint.errors import CheckpointError, ranges
 from nibblemoe.checkpoint.files import TensorFiles
 from nibblemoe.checkpoint.layout import check_layer, find_layer
-from nibblemoe.checkpoint.names import names_by_layer
+from nibblemoe.checkpoint.names import layers_named, names_by_layer
 from nibblemoe.checkpoint.read import check_expert
-from nibblemoe.checkpoint.source import open_source
+from nibblemoe.checkpoint.source import CONFIG, open_source
 
 
 @dataclass
@@ -81,7 +81,20 @@ def inspect_checkpoint(
         if all(layer.format == "fp8" for layer in report.layers):
             cause = "no layer has FP4 experts: all are FP8" if report.layers else "no layer has routed experts"
             raise CheckpointError(f"{source.where(files.listing)}: {cause}")
+        report.problems += _absences(report, files, config.layers if config else 0)
     return report
+
+
+def _absences(report: Report, files: TensorFiles, count: int) -> Iterator[str]:
+    """Layers that leave no expert tensor to find fault with."""
+    where, routed = files.source.where(files.listing), layers_named(files.file_of)
+    if (missing := count - sum(index < count for index in routed)) > 0:
+        first = next(index for index in range(count) if index not in routed)
+        others = f", nor have {missing - 1} more" if missing > 1 else ""
+        yield f"{where}: layer {first} has no tensors{others}; {CONFIG} has num_hidden_layers={count}"
+    with_experts = {layer.layer for layer in report.layers}
+    if bare := sorted(index for index, has_router in routed.items() if has_router and index not in with_experts):
+        yield f"{where}: layer {ranges(bare)} has a router, and all of its experts are missing"
 
 
 def _check_files(report: Report, files: TensorFiles) -> set[str]:

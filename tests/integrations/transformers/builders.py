@@ -42,7 +42,7 @@ _SMALL = {
 _OWN = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]},
-    "bailing_hybrid": {"num_expert_group": 1},
+    "bailing_hybrid": {"num_expert_group": 1, "layer_group_size": 2},
     "ernie4_5_vl_moe_text": {"moe_intermediate_size": [96, 32], "hidden_size": 256},
     "glm4v_moe_text": {"head_dim": 128},
     "kolibri1_1": {"index_num_heads": 1},
@@ -61,6 +61,8 @@ _OWN = {
     "dots3_note_vision_encoder": {"per_layer_config": {}, "mlp_layer_types": ["dense"] * 4, "adapter_in_dim": 64},
     "dots3_note_audio_encoder": {"adapter_input_size": 64},
     "muse_spark_audio": {"hidden_sizes": [32] * 4, "depths": [1] * 4},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "zaya": {"num_experts_per_tok": 1},
     "hunyuan_v1_moe": {"head_dim": 32},
     "nemotron_h": {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 1},

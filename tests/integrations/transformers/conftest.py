@@ -1,23 +1,60 @@
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nibblemoe.integrations.transformers import graph
 
+aten = torch.ops.aten
+
 
 class _NoWaiting(TorchDispatchMode):
+    """Refuses what would wait on a GPU: reading a value, a shape that depends on one, and data from the host."""
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        gives_number = torch.Tag.data_dependent_output in op.tags
-        masked = op is torch.ops.aten.index.Tensor and any(i is not None and i.dtype == torch.bool for i in args[1])
-        if gives_number or masked or op is torch.ops.aten.nonzero.default:
+        masked = op is aten.index.Tensor and any(index is not None and index.dtype == torch.bool for index in args[1])
+        if (
+            masked
+            or torch.Tag.data_dependent_output in op.tags
+            or op in (aten.nonzero.default, aten.lift_fresh.default)
+        ):
             raise graph.NotCapturable(f"{op} waits")
         return op(*args, **(kwargs or {}))
 
 
+class _Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        self.calls.append((op, (args, kwargs or {}), result))
+        return result
+
+
+def _record(step, device):
+    step()
+    with _Recording() as recording:
+        logits = step()
+
+    def replay():
+        fresh = {}
+        for op, arguments, result in recording.calls:
+            args, kwargs = tree_map_only(torch.Tensor, lambda tensor: fresh.get(id(tensor), tensor), arguments)
+            fresh.update(zip(map(id, tree_leaves(result)), tree_leaves(op(*args, **kwargs)), strict=True))
+        return fresh[id(logits)]
+
+    return replay
+
+
 @pytest.fixture
 def traced_graphs(monkeypatch):
-    """Stands a trace on the CPU in for a CUDA graph: it too replays the recorded operations, and no Python."""
+    """Stands a recording on the CPU in for a CUDA graph: it too replays the operations, and no Python."""
     monkeypatch.setattr(graph, "_one_gpu", lambda model: model.device)
     monkeypatch.setattr(graph, "_refusing_to_wait", _NoWaiting)
-    monkeypatch.setattr(graph, "_capture", lambda step, device: make_fx(lambda: step())())
+    monkeypatch.setattr(graph, "_capture", _record)

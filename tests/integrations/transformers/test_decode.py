@@ -1,6 +1,8 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import nibblemoe as nm
 from nibblemoe.integrations.transformers import graph
@@ -73,11 +75,12 @@ def test_a_cache_that_counts_in_python_is_not_captured(traced_graphs, monkeypatc
 
 
 def test_like_layers_share_one_compilation_which_is_then_removed(model, traced_graphs, monkeypatch):
-    counter, compile = CompileCounter(), torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function, **keywords: compile(function, backend=counter, **keywords))
-    monkeypatch.setattr(graph, "_capture", lambda step, device: (step(), step)[1])
+    counter = CompileCounter()
+    monkeypatch.setattr(torch._dynamo, "lookup_backend", lambda name: counter)
     decoder = graph.GraphDecoder(model, 12, compile=True)
     assert counter.frame_count == 1
+    assert_close(decoded(decoder), logits(model)[:, 2:])
+    assert ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward
     assert not any("forward" in vars(layer) for layer in model.model.layers)
     decoder.prefill(TOKENS[:1])
     with pytest.raises(ValueError, match="room for 0 more of its 12 tokens"):

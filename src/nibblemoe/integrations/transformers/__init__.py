@@ -4,10 +4,11 @@ skeleton    the config's language model on the meta device
 inventory   what becomes of every tensor in the files, settled from the headers
 experts     what a family's experts compute, and the module that takes their place
 linears     the modules that take the place of quantised linear layers
+cpu_linear  a faster step for the other linear layers on the CPU
 placement   which device each module goes to
 load        fills the skeleton
 save        what `save_pretrained` writes
-decode      one sequence, token by token, with `graph` for a step on a GPU
+decode      one sequence, token by token, with `graph` and `step` for a GPU
 """
 
 from __future__ import annotations

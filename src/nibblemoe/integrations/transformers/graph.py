@@ -11,13 +11,13 @@ import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, StaticCache, StaticLayer, StaticSlidingWindowLayer
+
+from nibblemoe.integrations.transformers.step import compiled_layers, one_token_attention
 
 
 class NotCapturable(Exception):
@@ -30,18 +30,13 @@ class GraphDecoder:
     @torch.no_grad()
     def __init__(self, model: PreTrainedModel, length: int, *, compile: bool = False):
         self._model, self._length, self._room, device = model, length, 0, _one_gpu(model)
-        self._cache = _static_cache(model, max(length, 8))  # with room for the steps below
+        self._cache = _static_cache(model, max(length, 8))  # with room for the trial steps
         self._token = torch.zeros((1, 1), dtype=torch.int64, device=device)
         self._position = torch.zeros_like(self._token)
-        self._step()  # allocates the cache and compiles our kernels
-        self._step()
-        before = _host_state(self._cache)
-        with _refusing_to_wait():
-            self._step()
-        if _host_state(self._cache) != before:
-            raise NotCapturable("its cache keeps part of its state outside fixed tensors")
-        with _compiled_layers(model, self._cache) if compile else nullcontext():
-            self._replay = _capture(self._step, device)
+        with one_token_attention():
+            self._check_replayable()
+            with compiled_layers(model, self._cache) if compile else nullcontext():
+                self._replay = _capture(self._step, device)
 
     @torch.no_grad()
     def prefill(self, tokens: torch.Tensor) -> torch.Tensor:
@@ -56,6 +51,15 @@ class GraphDecoder:
         self._take_room(1)
         self._token.copy_(token)
         return self._replay()
+
+    def _check_replayable(self) -> None:
+        self._step()  # allocates the cache and compiles our kernels
+        self._step()
+        before = _host_state(self._cache)
+        with _refusing_to_wait():
+            self._step()
+        if _host_state(self._cache) != before:
+            raise NotCapturable("its cache keeps part of its state outside fixed tensors")
 
     def _take_room(self, tokens: int) -> None:
         if tokens > self._room:
@@ -140,43 +144,3 @@ def _capture(step: Callable[[], torch.Tensor], device: torch.device) -> Callable
         return logits
 
     return replay
-
-
-class _OwnCache:
-    """The cache as one layer sees it. The layer's number goes unused, so one compilation serves all like layers."""
-
-    def __init__(self, cache: Cache, index: int):
-        self._cache, self._layer = cache, cache.layers[index]
-
-    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        return self._layer.update(keys, values)
-
-    def get_seq_length(self, layer_idx: int = 0) -> torch.Tensor:
-        return self._layer.get_seq_length()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._cache, name)
-
-
-@contextmanager
-def _compiled_layers(model: PreTrainedModel, cache: Cache) -> Iterator[None]:
-    """Compile the layers with plain attention, one by one: the whole model would take minutes."""
-
-    def forward(compiled: Callable[..., Any], layer: nn.Module, own: _OwnCache, *args: Any, **kwargs: Any) -> Any:
-        args = tuple(own if value is cache else value for value in args)
-        return compiled(layer, *args, **{name: own if value is cache else value for name, value in kwargs.items()})
-
-    layers = [
-        (index, layer)
-        for index, (layer, kept) in enumerate(zip(model.get_decoder().layers, cache.layers, strict=False))
-        if type(kept) is StaticLayer and "forward" not in vars(layer)
-        if {getattr(module, "layer_idx", None) for module in layer.modules()} <= {None, index}
-    ]
-    compiled = {type(layer): torch.compile(type(layer).forward, dynamic=False) for _, layer in layers}
-    for index, layer in layers:
-        layer.forward = partial(forward, compiled[type(layer)], layer, _OwnCache(cache, index))
-    try:
-        yield
-    finally:
-        for _, layer in layers:
-            del layer.forward

@@ -28,6 +28,7 @@ from nibblemoe.checkpoint.read import _row_slices as row_slices
 from nibblemoe.checkpoint.source import one_line, open_source
 from nibblemoe.formats.fp8 import Fp8Matrix
 from nibblemoe.formats.spec import Format
+from nibblemoe.integrations.transformers.cpu_linear import use_cpu_kernel
 from nibblemoe.integrations.transformers.experts import replace_experts
 from nibblemoe.integrations.transformers.inventory import (
     Conversion,
@@ -89,6 +90,7 @@ def load(
     devices = devices.without(offloaded)
     check_activations("dtype", dtype, any(home.type == "cuda" for home in homes.values()))
     _load_dense(model, inventory, devices, dtype, options.precision)
+    use_cpu_kernel(model)
     for path in inventory.experts.keys() - packed.keys():
         _load_unpacked_experts(model, path, inventory.experts[path], devices[path])
     for path in packed:

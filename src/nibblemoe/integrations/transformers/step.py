@@ -1,0 +1,124 @@
+"""Cheaper ways to the same results for a step of one token. They are in force only while its graph is captured."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx, nn
+from transformers import PreTrainedModel
+from transformers.cache_utils import Cache, StaticLayer
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+_LONGEST_FUSED_SORT = 512  # the compiler's limit
+
+
+@contextmanager
+def one_token_attention() -> Iterator[None]:
+    with _instead(ALL_ATTENTION_FUNCTIONS, "sdpa", _attention), _instead(ALL_MASK_ATTENTION_FUNCTIONS, "eager", _mask):
+        yield
+
+
+@contextmanager
+def _instead(functions: MutableMapping[str, Any], name: str, function: Callable[..., Any]) -> Iterator[None]:
+    usual, functions[name] = functions[name], function
+    try:
+        yield
+    finally:
+        del functions[name]  # which uncovers the registered one
+        if functions[name] is not usual:
+            functions[name] = usual
+
+
+def _mask(*, dtype: torch.dtype = torch.float32, **keywords: Any) -> torch.Tensor | None:
+    """The additive mask. That of transformers 5.17 sends its zero from the host, which no graph can do."""
+    seen = sdpa_mask(**keywords | {"allow_is_causal_skip": False})
+    return None if seen is None else torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, torch.finfo(dtype).min)
+
+
+def _attention(
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    **keywords: Any,
+) -> tuple[torch.Tensor, None]:
+    """The heads that share a key head count as its queries, where transformers would copy the cache for each.
+
+    The products are written out, because PyTorch's kernels for a mask give each head's whole cache to one block.
+    """
+    batch, heads, tokens, size = query.shape
+    plain = keywords.get("position_bias") is None and keywords.get("softcap") is None
+    if not plain or tokens != 1 or attention_mask is None or attention_mask.shape[1] != 1:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **keywords)
+    scale = size**-0.5 if keywords.get("scaling") is None else keywords["scaling"]
+    scores = _scores(query.reshape(batch, key.shape[1], -1, size).float(), key) * scale
+    scores = scores.where(attention_mask, -torch.inf) if attention_mask.dtype == torch.bool else scores + attention_mask
+    return (scores.softmax(-1).to(value.dtype) @ value).reshape(batch, 1, heads, -1), None
+
+
+def _scores(query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+    """In float32. Written as a sum, the product compiles to one kernel that makes no float32 copy of the keys."""
+    return (query[:, :, :, None] * key[:, :, None]).sum(-1) if torch.compiler.is_compiling() else query @ key.float().mT
+
+
+class _OwnCache:
+    """The cache as one layer sees it. The layer's number goes unused, so one compilation serves all like layers."""
+
+    def __init__(self, cache: Cache, index: int):
+        self._cache, self._layer = cache, cache.layers[index]
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._layer.update(keys, values)
+
+    def get_seq_length(self, layer_idx: int = 0) -> torch.Tensor:
+        return self._layer.get_seq_length()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cache, name)
+
+
+@contextmanager
+def compiled_layers(model: PreTrainedModel, cache: Cache) -> Iterator[None]:
+    """Compile the layers with plain attention, one by one: the whole model would take minutes."""
+
+    def forward(compiled: Callable[..., Any], layer: nn.Module, own: _OwnCache, *args: Any, **kwargs: Any) -> Any:
+        args = tuple(own if value is cache else value for value in args)
+        return compiled(layer, *args, **{name: own if value is cache else value for name, value in kwargs.items()})
+
+    layers = [
+        (index, layer)
+        for index, (layer, kept) in enumerate(zip(model.get_decoder().layers, cache.layers, strict=False))
+        if type(kept) is StaticLayer and "forward" not in vars(layer)
+        if {getattr(module, "layer_idx", None) for module in layer.modules()} <= {None, index}
+    ]
+    compiled = {type(layer): torch.compile(type(layer).forward, backend=_compile, dynamic=False) for _, layer in layers}
+    for index, layer in layers:
+        layer.forward = partial(forward, compiled[type(layer)], layer, _OwnCache(cache, index))
+    try:
+        yield
+    finally:
+        for _, layer in layers:
+            del layer.forward
+
+
+def _compile(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    """Inductor, with a router's top-k as a sort: that fuses with its neighbours, where top-k is two slow kernels."""
+    for node in graph.graph.nodes:
+        if (node.op, node.target) in (("call_function", torch.topk), ("call_method", "topk")):
+            node.op, node.target = "call_function", _top_k
+    graph.recompile()
+    return torch._dynamo.lookup_backend("inductor")(graph, inputs)
+
+
+def _top_k(input: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    if input.shape[dim] > _LONGEST_FUSED_SORT:
+        return input.topk(k, dim, largest, sorted)
+    ranked = input.sort(dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk([part.narrow(dim, 0, k).contiguous() for part in ranked])
