@@ -17,7 +17,7 @@ def read_expert(layout: Layout, expert: int, format: str, method: str = "nearest
     projections = {}
     for role in layout.roles:
         stored = _StoredProjection(layout, expert, role)
-        parts = _row_slices(layout, role)
+        parts = row_slices(layout, role)
         weights, bias = stored.weights(list(parts.values()), format, method), stored.bias()
         for (name, rows), weight in zip(parts.items(), weights, strict=True):
             projections[name] = Projection(
@@ -35,7 +35,7 @@ def check_expert(layout: Layout, expert: int) -> None:
         stored.bias()
 
 
-def _row_slices(layout: Layout, role: str) -> dict[str, slice]:
+def row_slices(layout: Layout, role: str) -> dict[str, slice]:
     if role != "gate_up":
         return {role: slice(None)}
     if layout.interleaved:

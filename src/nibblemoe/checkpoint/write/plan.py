@@ -12,6 +12,7 @@ from nibblemoe.checkpoint.errors import CheckpointError
 from nibblemoe.checkpoint.files import Entry, TensorFiles
 from nibblemoe.checkpoint.layout import Layout, StoredLayer, check_layer, find_layer
 from nibblemoe.checkpoint.names import names_by_layer
+from nibblemoe.checkpoint.read import row_slices
 from nibblemoe.checkpoint.write.encoding import DIALECTS, MODELOPT
 from nibblemoe.checkpoint.write.steps import Copy, Extract, Part, Round, RoundStack, Step
 from nibblemoe.formats.spec import MXFP4, Format
@@ -113,7 +114,7 @@ def _separate_experts(layout: Layout, container: str, dialect: Dialect, recipe: 
         within = expert if layout.fused else None
         for stored_role in layout.roles:
             fields = layout.projections[None if layout.fused else expert, stored_role]
-            for role, rows in _rows(layout, stored_role).items():
+            for role, rows in row_slices(layout, stored_role).items():
                 module = f"{container}.{expert}.{role}_proj"
                 # ModelOpt keeps a family's own spelling, such as w1, w3 and w2.
                 if recipe.dialect == MODELOPT and not layout.fused and role == stored_role:
@@ -123,14 +124,6 @@ def _separate_experts(layout: Layout, container: str, dialect: Dialect, recipe: 
                     yield Extract(Part(fields[BIAS], within, rows=rows), f"{module}.{BIAS}")
         yield Round(inputs, dialect, recipe.method)
         yield Round(output, dialect, recipe.method)
-
-
-def _rows(layout: Layout, role: str) -> dict[str, slice]:
-    if role != "gate_up":
-        return {role: slice(None)}
-    if layout.interleaved:
-        return {"gate": slice(0, None, 2), "up": slice(1, None, 2)}
-    return {"gate": slice(layout.inner), "up": slice(layout.inner, None)}
 
 
 def _dense_groups(entries: Collection[Entry], roots: Collection[str], kind: str) -> list[dict[str, Part]]:

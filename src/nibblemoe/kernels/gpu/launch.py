@@ -21,7 +21,6 @@ from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime import driver
 from triton.runtime.jit import JITCallable
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nibblemoe.kernels.plan import OLDEST_ARCH
 
@@ -91,8 +90,6 @@ def compile_launch(launch: Launch, arch: int) -> Any:
             constants[name] = None
         elif isinstance(argument, int | float):
             signature[name] = "i32" if isinstance(argument, int) else "fp32"
-        elif isinstance(argument, TensorDescriptor):
-            signature[name] = f"tensordesc<{_POINTERS[argument.base.dtype][1:]}{list(argument.block_shape)}>"
         else:
             signature[name] = _POINTERS[argument.dtype]
             if name not in _UNALIGNED + launch.unaligned:
