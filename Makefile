@@ -11,7 +11,8 @@ export NIBBLEMOE_PEERS
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 PIP := $(BIN)/python $(INSTALL)
-PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile
+# The workers share the cores, so their idle threads must not spin.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile
 ENVIRONMENT := $(VENV)/.installed
 PEERS := $(NIBBLEMOE_PEERS)/.fetched
 
@@ -32,7 +33,7 @@ test-transformers: .transformers/.installed
 
 # The plug-in against vLLM's own classes, on the CPU. Run it whenever the plug-in or the layer's API changes.
 test-vllm: $(VLLM_VENV)/.installed
-	$(VLLM_VENV)/bin/python -m pytest tests/integrations/vllm tests/integrations/vllm/real $(ARGS)
+	$(VLLM_VENV)/bin/python -m pytest tests/integrations/vllm/real $(ARGS)
 
 lint: $(ENVIRONMENT)
 	$(BIN)/ruff check .
@@ -60,11 +61,12 @@ benchmark-model: $(ENVIRONMENT)
 
 benchmark-shards: $(ENVIRONMENT)
 	mkdir -p build
-	$(BIN)/python -m benchmarks.shards measure build/shards.json $(ARGS)
-	$(BIN)/python -m benchmarks.shards estimate build/shards.json
+	$(BIN)/python -m benchmarks.shards measure build/shards.json
+	$(BIN)/python -m benchmarks.shards estimate build/shards.json $(ARGS)
 
+# ARGS is layer, scaling or decode.
 benchmark-cpu: $(ENVIRONMENT)
-	$(BIN)/python -m benchmarks.cpu $(ARGS)
+	$(BIN)/python -m benchmarks.cpu $(or $(ARGS),layer)
 
 # Every shipped kernel configuration under each Triton, since spills and races depend on the compiler. Needs no GPU.
 compile-check: $(TRITONS:%=.tritons/%/.installed)

@@ -6,8 +6,8 @@ vLLM's. They are then packed into an `Fp4Experts` and freed. Routing, shared exp
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import wraps
+from types import MethodType
 from typing import Any
 
 import torch
@@ -107,36 +107,32 @@ class NibblemoeModelOptMethod(NibblemoeMethod):
         return True
 
     def create_weights(self, layer: RoutedExperts, **sizes_and_attributes: Any) -> None:
-        sizes_and_attributes["weight_loader"] = self._unstacking(sizes_and_attributes["weight_loader"])
-        super().create_weights(layer, **sizes_and_attributes)
+        super().create_weights(layer, **sizes_and_attributes | {"weight_loader": MethodType(_load_unstacked, layer)})
 
-    def _unstacking(self, load: Callable[..., bool | None]) -> Callable[..., bool | None]:
-        """Give vLLM's loader Llama-4's block scales one matrix at a time.
 
-        They come as one tensor for all experts, gate rows above up rows. Given that whole, the loader cuts it in other
-        places than the codes, so that tensor-parallel ranks get each other's scales.
-        """
-        moe = self.moe
+@wraps(RoutedExperts.weight_loader, assigned=())  # model files read an attribute of it
+def _load_unstacked(
+    layer: RoutedExperts,
+    param: torch.Tensor,
+    loaded_weight: torch.Tensor,
+    weight_name: str,
+    shard_id: str,
+    expert_id: int,
+    return_success: bool = False,
+) -> bool | None:
+    """The layer's own loader, given Llama-4's block scales one matrix at a time.
 
-        @wraps(load)
-        def unstack(
-            param: torch.Tensor,
-            loaded_weight: torch.Tensor,
-            weight_name: str,
-            shard_id: str,
-            expert_id: int,
-            return_success: bool = False,
-        ) -> bool | None:
-            shards = ("w2",) if shard_id == "w2" else ("w1", "w3")
-            rows = moe.hidden_dim if shard_id == "w2" else 2 * moe.intermediate_size
-            if not weight_name.endswith("_weight_scale") or loaded_weight.shape[:-1] != (moe.num_experts, rows):
-                return load(param, loaded_weight, weight_name, shard_id, expert_id, return_success)
-            for expert, scales in enumerate(loaded_weight):
-                for shard, part in zip(shards, scales.chunk(len(shards)), strict=True):
-                    load(param, part, weight_name, shard, expert)
-            return return_success or None
-
-        return unstack
+    They come as one tensor for all experts, gate rows above up rows. Given that whole, the loader cuts it in other
+    places than the codes, so that tensor-parallel ranks get each other's scales.
+    """
+    moe = layer.moe_config
+    shards, rows = (("w2",), moe.hidden_dim) if shard_id == "w2" else (("w1", "w3"), 2 * moe.intermediate_size)
+    if not weight_name.endswith("_weight_scale") or loaded_weight.shape[:-1] != (moe.num_experts, rows):
+        return layer.weight_loader(param, loaded_weight, weight_name, shard_id, expert_id, return_success)
+    for expert, scales in enumerate(loaded_weight):
+        for shard, part in zip(shards, scales.chunk(len(shards)), strict=True):
+            layer.weight_loader(param, part, weight_name, shard, expert)
+    return return_success or None
 
 
 _DIALECTS = {

@@ -12,6 +12,7 @@ from nibblemoe.ops.library import architecture
 
 _PLAIN_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2")
 _PLAIN_EXCHANGE = "allgather_reducescatter"  # the one that vLLM runs around any method; others need its own kernels
+_PROCESSED_FORMATS = ("sharded_state", "runai_streamer_sharded", "tensorizer", "ipc_cache")
 
 
 def refusal(layer_name: str, *reasons: str) -> NotImplementedError:
@@ -51,7 +52,7 @@ def _of_the_model(layer: Any, stock: Any) -> Iterator[str]:
         yield f"a token has {moe.experts_per_token} experts, and the limit is {MAX_TOP_K}"
     if moe.num_local_experts > MAX_EXPERTS:
         yield f"this rank has {moe.num_local_experts} experts, and the limit is {MAX_EXPERTS}"
-    if moe.has_bias and not hasattr(stock, "weight_dtype"):
+    if moe.has_bias and not hasattr(stock, "weight_dtype"):  # only the methods that load biases have it
         yield "the experts have biases, which vLLM does not load from this dialect"
     if layer.expert_map_manager.num_fused_shared_experts:
         yield "shared experts are fused with the routed ones"
@@ -68,7 +69,7 @@ def _of_the_ranks(moe: Any, stock: Any) -> Iterator[str]:
         yield "prefill context parallelism is combined with expert parallelism"
     if ranks.enable_eplb:
         yield "the load balancer (--enable-eplb) moves experts between ranks, and packed experts cannot move"
-    if is_gpt_oss(stock) and moe.num_experts % ranks.ep_size:
+    if getattr(stock, "weight_dtype", None) == "gpt_oss_mxfp4" and moe.num_experts % ranks.ep_size:
         yield f"vLLM's loader for gpt-oss cannot share {moe.num_experts} experts among {ranks.ep_size} ranks"
 
 
@@ -80,6 +81,8 @@ def _of_the_engine(layer: Any, config: Any) -> Iterator[str]:
         yield "LoRA (--enable-lora) works inside vLLM's own kernels"
     if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
         yield "weights are offloaded to the CPU, and packed experts stay on their device"
+    if (stored_as := config.load_config.load_format) in _PROCESSED_FORMATS:
+        yield f"--load-format {stored_as} holds weights as vLLM's own kernels want them"
     if config.weight_transfer_config is not None:
         yield "weight transfer is configured, and packed experts cannot be reloaded"
     if (device := torch.device(moe.device)).type != "cpu":
@@ -87,7 +90,3 @@ def _of_the_engine(layer: Any, config: Any) -> Iterator[str]:
             architecture(device)
         except RuntimeError as error:
             yield str(error)
-
-
-def is_gpt_oss(stock: Any) -> bool:
-    return getattr(stock, "weight_dtype", None) == "gpt_oss_mxfp4"

@@ -31,6 +31,7 @@ def folder(tmp_path):
         ({"pcp_size": 2}, {"enable_expert_parallel": True}, "prefill context parallelism"),
         ({}, {"enable_lora": True}, "--enable-lora"),
         ({}, {"moe_backend": "marlin"}, "--moe-backend asks for marlin"),
+        ({}, {"load_format": "sharded_state"}, "--load-format sharded_state"),
         ({}, {"cpu_offload_gb": 1}, "offloaded"),
         ({}, {"offload_group_size": 2}, "offloaded"),
         ({}, {"weight_transfer_config": {"backend": "nccl"}}, "weight transfer"),
