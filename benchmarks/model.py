@@ -1,6 +1,6 @@
 """A whole model on one GPU: Qwen3-30B-A3B's configuration with random weights, packed and in bf16.
 
-    python -m benchmarks.model [--layers N] [--output FILE]
+    python -m benchmarks.model [--layers N] [--skip RIVAL ...] [--output FILE]
 
 The bf16 model holds the packed one's weights, dequantised, and runs with each of transformers' own experts
 implementations. Each contender has a process. They compile and are checked side by side on two layers, and are then
@@ -9,11 +9,10 @@ timed one after another.
 
 import argparse
 import gc
-import json
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from multiprocessing import get_context
@@ -22,6 +21,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from benchmarks.results import save
 from nibblemoe import Fp4Experts
 from nibblemoe.integrations.transformers.experts import find_experts, replace_experts
 from nibblemoe.integrations.transformers.graph import GraphDecoder
@@ -150,9 +150,9 @@ def release() -> None:
 
 
 @contextmanager
-def processes() -> Iterator[dict[str, Executor]]:
+def processes(names: Iterable[str]) -> Iterator[dict[str, Executor]]:
     with ExitStack() as stack:
-        yield {name: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for name in CONTENDERS}
+        yield {name: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for name in names}
 
 
 def errors(workers: dict[str, Executor]) -> dict[str, float]:
@@ -197,21 +197,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--layers", type=int, default=LAYERS, help=f"all {LAYERS} need 65 GB of GPU memory")
     parser.add_argument("--output", type=Path, help="a JSON file for the results")
+    parser.add_argument(
+        "--skip", nargs="*", default=[], choices=["batched_mm", "eager"], help="rivals to leave untimed"
+    )
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("this benchmark needs a CUDA device")
-    with processes() as workers:
+    machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}"
+    timed, results = [name for name in CONTENDERS if name not in arguments.skip], {}
+    with processes(dict.fromkeys([*timed, REFERENCE])) as workers:
         checked = errors(workers)
+        print(f"errors from the reference: {checked}", file=sys.stderr, flush=True)
         if not all(error <= TOLERANCE for error in checked.values()):
-            sys.exit(f"logits are more than {TOLERANCE} from the reference: {checked}")
-        results = {}
-        for name, result in timings(workers, arguments.layers):
+            sys.exit(f"an error is over {TOLERANCE}")
+        for name, result in timings({name: workers[name] for name in timed}, arguments.layers):
             results[name] = result | {"error": checked[name]}
             print(name, results[name], file=sys.stderr, flush=True)
-    machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}"
-    print(f"{machine}, {arguments.layers} layers\n\n{table(results)}")
-    if arguments.output:
-        arguments.output.write_text(json.dumps({"machine": machine, "layers": arguments.layers, "results": results}))
+            if arguments.output:
+                save({"machine": machine, "layers": arguments.layers, "results": results}, arguments.output)
+        print(f"{machine}, {arguments.layers} layers\n\n{table(results)}", flush=True)
 
 
 if __name__ == "__main__":
