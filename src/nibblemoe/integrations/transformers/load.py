@@ -24,7 +24,7 @@ from nibblemoe.checkpoint.files import Entry, TensorFiles
 from nibblemoe.checkpoint.layout import Layout
 from nibblemoe.checkpoint.linear import StoredLinear
 from nibblemoe.checkpoint.load import LoadOptions, build_layer
-from nibblemoe.checkpoint.read import _row_slices as row_slices
+from nibblemoe.checkpoint.read import row_slices
 from nibblemoe.checkpoint.source import one_line, open_source
 from nibblemoe.formats.fp8 import Fp8Matrix
 from nibblemoe.formats.spec import Format
