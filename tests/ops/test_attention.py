@@ -18,7 +18,7 @@ FORCED = {
     "wgmma": lambda problem, *_: plan.wgmma(problem),
     "wide": lambda problem, *_: plan.wide(problem),
     "narrow": lambda problem, *_: plan.narrow(problem, 16),
-    "split": lambda problem, *_: plan.narrow(problem, 32)._replace(splits=5),
+    "split": lambda problem, *_: plan.narrow(problem, 32)._replace(splits=6, filling=5),
 }
 WINDOWS = [
     {},
@@ -210,9 +210,9 @@ def test_a_cache_of_more_than_two_to_the_31_elements(counts):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("batches", [[None, None], [[200, 50, 6], [1, 130, 40]]])
+@pytest.mark.parametrize("batches", [[None, None], [[1900, 50, 2500], [3, 1500, 0]]])
 def test_a_graph_replays_with_other_lengths(batches):
-    call = paged_batch([2000] * 3, batches[0], device="cuda")
+    call = paged_batch([2500] * 3, batches[0], device="cuda")
     paged_attention(*call)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -6,6 +6,7 @@ They see shapes only: the lengths stay on the device, so a table's capacity stan
 from typing import NamedTuple
 
 MOST_SPLITS = 128
+LONG = 2048  # keys, beyond which one program could keep the others waiting
 
 
 class Problem(NamedTuple):
@@ -15,6 +16,7 @@ class Problem(NamedTuple):
     kv_heads: int
     group: int
     head_size: int
+    capacity: int  # the most keys of a sequence
     reach: int  # the most keys that one query can see
 
     def items(self, rows: int) -> int:
@@ -33,15 +35,15 @@ class Plan(NamedTuple):
     keys: int  # in a step
     warps: int
     stages: int
-    splits: int = 1  # programs that share a tile's keys
-    least_steps: int = 1  # of a split: a short sequence leaves the later splits empty
+    splits: int = 1  # programs that can share a tile's keys
+    filling: int = 1  # those that always do; a long sequence takes more
     wgmma: bool = False
 
 
 def choose(problem: Problem, arch: int, processors: int) -> Plan:
     rows = -(-problem.tokens * problem.group // max(problem.sequences, 1))
-    unsplit = 4 * problem.busy(128) > processors or problem.reach <= 1024
-    if unsplit and rows > (32 if arch == 90 else 64):
+    gains_by_splits = 3 * problem.busy(32) <= 2 * processors and problem.reach > 1024
+    if rows > (32 if arch == 90 else 64) and problem.capacity > 64 and not gains_by_splits:
         return wgmma(problem) if arch == 90 else wide(problem)
     return split(problem, narrow(problem, rows), processors)
 
@@ -62,11 +64,9 @@ def narrow(problem: Problem, rows: int) -> Plan:
     return Plan(16, keys, warps, 3) if rows <= 16 else Plan(32, keys, 4, 3)
 
 
-def split(problem: Problem, plan: Plan, processors: int, resident: int = 2) -> Plan:
-    """Share out the keys until the GPU is full, and further where one long sequence could keep the others waiting."""
+def split(problem: Problem, plan: Plan, processors: int) -> Plan:
+    """Share out the keys until there are two programs a multiprocessor, and further where a sequence may be long."""
     programs = problem.busy(plan.rows)
-    steps = max(-(-problem.reach // plan.keys), 1)
-    filling = max(resident * processors // programs, 1)
-    balancing = min(problem.reach // 4096, 16 * processors // programs)
-    splits = min(max(filling, balancing), -(-steps // 2), MOST_SPLITS)
-    return plan._replace(splits=splits, least_steps=2 if splits <= filling else 512 // plan.keys)
+    filling = max(min(2 * processors // programs, problem.reach // (2 * plan.keys), MOST_SPLITS), 1)
+    balancing = min(problem.reach // LONG, 16 * processors // programs, MOST_SPLITS)
+    return plan._replace(splits=max(filling, balancing), filling=filling)

@@ -33,7 +33,7 @@ def schedule(gpu: Gpu, query: torch.Tensor, paged: Paged, out: torch.Tensor) -> 
     blocks, kv_heads, block_size, _ = paged.keys.shape
     sequences, group, capacity = paged.tables.shape[0], heads // kv_heads, paged.capacity
     reach = min(capacity, paged.left + paged.right + 1)
-    problem = plans.Problem(tokens, sequences, paged.offsets is not None, kv_heads, group, size, reach)
+    problem = plans.Problem(tokens, sequences, paged.offsets is not None, kv_heads, group, size, capacity, reach)
     plan = plans.choose(problem, gpu.arch, gpu.processors)
     layout = Layout(kv_heads, group, size, block_size, *paged.keys.stride()[:3], plan.rows, plan.keys)
     items = problem.items(plan.rows)
@@ -42,7 +42,8 @@ def schedule(gpu: Gpu, query: torch.Tensor, paged: Paged, out: torch.Tensor) -> 
     numbers = *sizes, paged.left, paged.right + 1, paged.scale * math.log2(math.e)
     if plan.wgmma:
         programs = min(items, gpu.processors)
-        grid, arguments = (programs, 1, 1), (*tensors, out, *numbers, items, programs, -(-items // programs))
+        taken = (out.new_zeros if items > 2 * programs else out.new_empty)(1, dtype=torch.int32)
+        grid, arguments = (programs, 1, 1), (*tensors, out, *numbers, items, taken)
         return [Launch(wgmma.wgmma_attend, grid, plan.warps, arguments, (layout, plan.stages), _INDICES)]
 
     parts, logs, merging = out, None, []
@@ -50,7 +51,7 @@ def schedule(gpu: Gpu, query: torch.Tensor, paged: Paged, out: torch.Tensor) -> 
         parts = out.new_empty((tokens, heads, plan.splits, size), dtype=torch.float32)
         logs = parts.new_empty(parts.shape[:3])
         merging = [_merge(gpu, parts, logs, out)]
-    grid, arguments = (items, plan.splits, 1), (*tensors, parts, *numbers, logs, plan.least_steps)
+    grid, arguments = (items, plan.splits, 1), (*tensors, parts, *numbers, logs, plan.filling)
     return [Launch(split.attend, grid, plan.warps, arguments, (layout, gpu.chained), _INDICES, plan.stages), *merging]
 
 

@@ -6,8 +6,11 @@ Each then writes its own normalised result and the logarithm of its total, and `
 import triton
 import triton.language as tl
 
+from nibblemoe.kernels.attention.plan import LONG
 from nibblemoe.kernels.gpu import chain
 from nibblemoe.kernels.gpu.attention import tiles
+
+_LONG = tl.constexpr(LONG)
 
 
 @triton.jit
@@ -15,7 +18,7 @@ def attend(
     query: tl.tensor, keys: tl.tensor, values: tl.tensor, tables: tl.tensor, lengths: tl.tensor, offsets: tl.tensor,
     out: tl.tensor, tokens: tl.tensor, sequences: tl.tensor, blocks: tl.tensor, query_stride: tl.tensor,
     table_stride: tl.tensor, capacity: tl.tensor, left: tl.tensor, ahead: tl.tensor, scale: tl.tensor,
-    logs: tl.tensor, least_steps: tl.tensor, L: tl.constexpr, CHAINED: tl.constexpr,
+    logs: tl.tensor, filling: tl.tensor, L: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `logs` [T, heads, splits], `out` is float32 [T, heads, splits, D]."""
     chain.wait(CHAINED, LAST=logs is None)
@@ -23,12 +26,14 @@ def attend(
     tile, span, window = tiles.find(tl.program_id(0), tl.num_programs(0), offsets, batch, L)
     if tile[3] <= 0:
         return
-    begin, end = span[1] // L.keys * L.keys, span[2]
+    begin = span[1] // L.keys * L.keys
+    end = tl.maximum(span[2], begin)
     if logs is not None:
-        share = tl.maximum(tl.cdiv(end - begin, L.keys * tl.num_programs(1)), least_steps) * L.keys
+        splits = tl.minimum(tl.maximum(tl.cdiv(end - begin, _LONG), filling), tl.num_programs(1))
+        share = tl.cdiv(end - begin, L.keys * splits) * L.keys
         begin += tl.program_id(1) * share
         end = tl.minimum(end, begin + share)
-        span = span[0], span[1], end
+        span = span[0], span[1], tl.minimum(span[2], end)
 
     row, key, column = tl.arange(0, L.rows), tl.arange(0, L.keys), tl.arange(0, L.size)[None, :]
     is_row = row < tile[3]
@@ -45,7 +50,8 @@ def attend(
         seen = tiles.exists(tiles.block_ids(span, start + key, L), blocks)  # again, in the layout of the scores
         scores = tl.where(seen[None, :], scores, float("-inf"))
         if offsets is not None:  # a lone query sees its whole span
-            scores = tiles.hide(scores, tile, span, window, row, key, start, L)
+            for early in tl.static_range(2):
+                scores = tiles.hide(scores, (tile, span, window), row[:, None], key[None, :], start, early, L)
         weights, fade, top, total = tiles.soften(scores, scale, top, total)
         sums = tl.dot(weights.to(rows.dtype), tl.load(values + slots, exists, 0), sums * fade[:, None])
 

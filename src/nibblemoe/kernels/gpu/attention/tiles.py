@@ -88,8 +88,9 @@ def find(item: tl.tensor, items: tl.tensor, offsets: tl.tensor, batch: tl.tuple,
 def row_offsets(tile: tl.tuple, row: tl.tensor, token_stride: tl.tensor, L: tl.constexpr) -> tl.tensor:
     """Where rows of the tile start in a tensor [T, heads, ...], given the stride of a token in units of a head's."""
     head, first, first_row, _ = tile
-    row += first_row
-    return (first + row // L.group).to(tl.int64) * token_stride + (head * L.group + row % L.group)
+    row = (row + first_row).to(tl.uint32)
+    token, member = first + (row // L.group).to(tl.int32), (row % L.group).to(tl.int32)
+    return token.to(tl.int64) * token_stride + (head * L.group + member)
 
 
 @triton.jit
@@ -112,14 +113,23 @@ def slot_offsets(block: tl.tensor, key: tl.tensor, L: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
+def before(key: tl.tensor, bound: tl.tensor) -> tl.tensor:
+    """key < bound. In a tile of scores, key & 6 is the lane's share and the rest is constant, so needs no register."""
+    return (key & -7) < bound - (key & 6)
+
+
+@triton.jit
 def hide(
-    scores: tl.tensor, tile: tl.tuple, span: tl.tuple, window: tl.tuple, row: tl.tensor, key: tl.tensor,
-    start: tl.tensor, L: tl.constexpr,
+    scores: tl.tensor, work: tl.tuple, row: tl.tensor, key: tl.tensor, start: tl.tensor,
+    EARLY: tl.constexpr, L: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Minus infinity where a row does not see key `start + key`."""
-    position = window[0] + (tile[2] + row) // L.group
-    low, high = position - window[1] - start, tl.minimum(position + window[2], span[2]) - start
-    return tl.where((key[None, :] >= low[:, None]) & (key[None, :] < high[:, None]), scores, float("-inf"))
+    """Minus infinity where key `start + key` is too early for a row, or else where it is too late."""
+    tile, span, window = work[:3]
+    position = window[0] + ((tile[2] + row).to(tl.uint32) // L.group).to(tl.int32)
+    if EARLY:
+        return tl.where(before(key, position - window[1] - start), float("-inf"), scores)
+    else:
+        return tl.where(before(key, tl.minimum(position + window[2], span[2]) - start), scores, float("-inf"))
 
 
 @triton.jit
