@@ -27,9 +27,10 @@ demo: $(ENVIRONMENT)
 test: $(ENVIRONMENT)
 	$(PYTEST) $(ARGS)
 
-# The tests of whole models again, under the oldest transformers that the package accepts.
+# The tests of whole models again, under the oldest transformers that the package accepts. Its huggingface_hub lacks
+# the pytest plug-in that the one in .venv declares.
 test-transformers: .transformers/.installed
-	PYTHONPATH=$(CURDIR)/.transformers $(PYTEST) tests/integrations/transformers $(ARGS)
+	PYTHONPATH=$(CURDIR)/.transformers $(PYTEST) -p no:huggingface_hub tests/integrations/transformers $(ARGS)
 
 # The plug-in against vLLM's own classes, on the CPU. Run it whenever the plug-in or the layer's API changes.
 test-vllm: $(VLLM_VENV)/.installed
