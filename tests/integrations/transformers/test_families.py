@@ -1,6 +1,9 @@
 """Small models of our own making against transformers' own results. NIBBLEMOE_FAMILIES=all tries every family."""
 
+import json
+import math
 import os
+import re
 
 import pytest
 import torch
@@ -10,7 +13,9 @@ from nibblemoe.checkpoint.config import read_config
 from nibblemoe.checkpoint.source import open_source
 from nibblemoe.checkpoint.write import quantize_checkpoint
 from nibblemoe.integrations.transformers.decode import stream_tokens
-from tests.integrations.transformers.builders import TOKENS, assert_close, families, logits, small_model
+from nibblemoe.integrations.transformers.linears import Fp8Linear
+from tests.checkpoint.builders import write
+from tests.integrations.transformers.builders import TOKENS, assert_close, families, logits, small_model, tensors_of
 
 # Each is unlike the fixtures in some way: native names, a wrapper with fused experts, converted dense weights.
 FEW = ["deepseek_v4", "qwen3_vl_moe", "minimax_m3_vl"]
@@ -62,8 +67,10 @@ def test_it_loads_with_quantised_attention_and_shared_experts(original, dialect,
 
 
 def test_its_stream_is_what_generate_gives(model, traced_graphs):
-    if not model.can_generate() or model.config.model_type == "diffusion_gemma":
-        pytest.skip("does not write token by token")
+    if model.config.model_type in ("diffusion_gemma", "openai_privacy_filter"):
+        with pytest.raises(ValueError, match="does not write text token by token"):
+            stream_tokens(model, [1])
+        return
     expected = model.generate(TOKENS[:1, :5], max_new_tokens=10, do_sample=False, eos_token_id=None)[0, 5:]
     assert list(stream_tokens(model, TOKENS[0, :5].tolist(), max_new_tokens=10, stop=[])) == expected.tolist()
 
@@ -73,3 +80,30 @@ def test_an_activation_that_we_lack_is_refused(family, tmp_path):
     small_model(family).save_pretrained(tmp_path)
     with pytest.raises(nm.CheckpointError, match=r"config\.json: the activation of \w+ is none of those"):
         nm.load_model(tmp_path, quantize="mxfp4")
+
+
+def test_deepseek_v4_in_its_native_form(tmp_path):
+    """No "model." in the names, int8 experts, block FP8 under power-of-two scales, and a draft layer."""
+    model = small_model("deepseek_v4")
+    model.save_pretrained(tmp_path)
+    tensors = {"mtp.0.attn.wq_a.weight": torch.zeros(2, 2, dtype=torch.float8_e4m3fn)}
+    for key, tensor in tensors_of(tmp_path).items():
+        name = key.removeprefix("model.")
+        scale = name.replace(".weight", ".scale")
+        if ".experts." in name:
+            weight = nm.quantize(tensor, "mxfp4")
+            tensors |= {name: weight.codes.view(torch.int8), scale: weight.scales}
+        elif re.search(r"attn\.w(q_a|q_b|kv|o_a|o_b)\.weight|shared_experts", name):
+            grid = [math.ceil(size / 128) for size in tensor.shape]
+            tensors[name] = (tensor * 2**7).to(torch.float8_e4m3fn)  # which holds these MXFP4 values exactly
+            tensors[scale] = torch.full(grid, 2**-7).to(torch.float8_e8m0fnu)
+        else:
+            tensors[name] = tensor
+    settings = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+    config = json.loads((tmp_path / "config.json").read_text()) | {"quantization_config": settings}
+    loaded = nm.load_model(write(tmp_path / "native", tensors, config, shards=2), dtype=torch.float32)
+    assert sum(isinstance(module, Fp8Linear) for module in loaded.modules()) == 7 * model.config.num_hidden_layers
+    assert list(loaded.skipped_tensors) == ["mtp.0.attn.wq_a.weight"]
+    assert_close(logits(loaded), logits(model))
+    loaded.save_pretrained(tmp_path / "saved")
+    assert torch.equal(logits(nm.load_model(tmp_path / "saved", dtype=torch.float32)), logits(loaded))

@@ -193,5 +193,7 @@ def test_quantising_on_load_takes_little_more_memory_than_the_packed_model(tmp_p
         parameter.data.fill_(1)
     model.save_pretrained(tmp_path)
     size = sum(weight.nbytes * (9 / 32 if weight.ndim == 3 else 1) for weight in model.parameters())
+    # The libraries' code is paged in first.
     setup = f"nibblemoe.load_model({str(MODELS / 'ct_nvfp4_qwen3_moe')!r})"
+    setup += "; nibblemoe.quantize(torch.ones(64, 64, dtype=torch.bfloat16))"
     assert peak_growth(setup, f"nibblemoe.load_model({str(tmp_path)!r}, quantize='nvfp4')") < 1.3 * size

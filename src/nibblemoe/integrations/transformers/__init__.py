@@ -1,6 +1,7 @@
 """Whole models, through transformers. This file alone can be imported without it.
 
 skeleton    the config's language model on the meta device
+naming      the model's name for a tensor in the files
 inventory   what becomes of every tensor in the files, settled from the headers
 experts     what a family's experts compute, and the module that takes their place
 linears     the modules that take the place of quantised linear layers

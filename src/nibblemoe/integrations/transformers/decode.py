@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
 from transformers import (
+    GenerationMixin,
     LogitsProcessorList,
     PreTrainedModel,
     TemperatureLogitsWarper,
@@ -56,9 +57,9 @@ def stream_tokens(
         stop: Ids that end the text and are not returned; by default the model's own.
         compile: Fuse each layer's small operations with `torch.compile` before the capture. It takes some seconds.
     """
+    if not isinstance(model, GenerationMixin):
+        raise ValueError(f"a {type(model).__name__} does not write text token by token")
     vocabulary = model.get_input_embeddings().num_embeddings
-    if not model.can_generate():
-        raise ValueError(f"a {type(model).__name__} does not generate text")
     if len(prompt) == 0 or not all(0 <= token < vocabulary for token in prompt):
         raise ValueError(f"prompt must be one or more token ids from 0 to {vocabulary - 1}")
     if max_new_tokens < 0:

@@ -91,7 +91,7 @@ def replace_experts(model: nn.Module, path: str) -> None:
         model.set_submodule(parent, Llama4Moe(model.get_submodule(parent)))
 
 
-def describe(module: nn.Module, model_type: str, settings: Quantization, where: str) -> ModelConfig:
+def describe(module: nn.Module, settings: Quantization, where: str) -> ModelConfig:
     """The module's own account of its experts, which the tensors are then checked against."""
     llama4 = type(module).__name__ == _LLAMA4
     family = Family(
@@ -110,7 +110,7 @@ def describe(module: nn.Module, model_type: str, settings: Quantization, where: 
             f"({', '.join(ACTIVATIONS)}, each with or without a clamp)"
         )
     sizes = Claim("experts", experts), Claim("hidden size", hidden), Claim("expert width", inner)
-    return ModelConfig(model_type, family, activation, *sizes, settings.method, settings.refusal)
+    return ModelConfig(type(module).__name__, family, activation, *sizes, settings.method, settings.refusal)
 
 
 def _identify_activation(module: nn.Module, family: Family) -> Activation | None:

@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-import re
-from copy import deepcopy
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
-    PrefixChange,
     WeightConverter,
-    WeightRenaming,
     WeightTransform,
     dot_natural_key,
-    rename_source_key,
 )
 
 from nibblemoe.checkpoint.config import ModelConfig, Quantization
@@ -28,23 +22,9 @@ from nibblemoe.checkpoint.linear import StoredLinear, find_linears
 from nibblemoe.checkpoint.names import names_by_layer, parse_name
 from nibblemoe.checkpoint.source import CONFIG
 from nibblemoe.integrations.transformers.experts import describe, find_experts, layer_index
-from nibblemoe.integrations.transformers.skeleton import Skipped
+from nibblemoe.integrations.transformers.naming import TOWER, Namer
 
 Stored = Entry | StoredLinear
-DRAFT, TOWER, CACHE_SCALE, UNUSED = "draft layer", "not for text", "KV-cache scale", "unused by transformers"
-_ROOT = r"(?:(?:model|language_model|thinker)\.)*"
-_REASONS = {
-    DRAFT: re.compile(rf"{_ROOT}mtp(?:_\w+)?\..*"),
-    TOWER: re.compile(
-        rf"{_ROOT}(?:visual|(?:vision|audio|video|image)\w*|embed_(?:vision|audio)|\w*projector|talker|code2wav)\..*"
-    ),
-    CACHE_SCALE: re.compile(
-        r".*\.(?:(?:[qkv]|kv|prob)_(?:scale|zero_point)|([kv])_proj\.(?:\1_bias|output_scale)|[qkv]_bmm_quantizer\..*)"
-    ),
-    UNUSED: re.compile(r".*rotary_emb\.inv_freq"),
-}
-# A multimodal file keeps its language model under one of these.
-_WRAPPER = re.compile(r"^(?:thinker\.)?(?:(model\.)?language_model\.)?(?(1)(?:model\.)?)")
 
 
 @dataclass(frozen=True)
@@ -75,78 +55,48 @@ class Inventory:
     transforms: list[WeightTransform] = field(default_factory=list)  # transformers' own, which these files needed
 
 
-class _Namer:
-    """Gives a tensor in the files the model's name for it, as `from_pretrained` would."""
-
-    def __init__(self, model: PreTrainedModel, wanted: dict[str, torch.Tensor]):
-        self.wanted, self.prefix = wanted, model.base_model_prefix
-        self.transforms = get_model_conversion_mapping(model)
-        self.renamings = [transform for transform in self.transforms if isinstance(transform, WeightRenaming)]
-        self.converters = [transform for transform in self.transforms if isinstance(transform, WeightConverter)]
-
-    def __call__(self, key: str) -> tuple[str, str | None]:
-        """The name, and the pattern of the converter that takes the tensor, if one does."""
-        attempts = [
-            rename_source_key(name, *transforms, self.prefix, self.wanted)
-            for name in dict.fromkeys([key, key.removeprefix("thinker."), unwrapped(key)])
-            for transforms in ((self.renamings, self.converters), ([], []))
-        ]
-        return next((attempt for attempt in attempts if attempt[0] in self.wanted), attempts[0])
-
-    def converter(self, pattern: str) -> WeightConverter:
-        return deepcopy(next(converter for converter in self.converters if pattern in converter.source_patterns))
-
-
-def unwrapped(key: str) -> str:
-    """The name that a tensor of a multimodal checkpoint's language model would have in a checkpoint of its own."""
-    return _WRAPPER.sub(r"\1", key, count=1)
-
-
 def take_inventory(model: PreTrainedModel, files: TensorFiles, settings: Quantization) -> Inventory:
     inventory, modules = Inventory(), find_experts(model)
-    where = files.source.where(CONFIG)
     if not modules:
-        raise CheckpointError(
-            f"{where}: {type(model).__name__} has no routed experts on transformers' experts interface"
-        )
-    packed = {
-        f"{path}.{name}" for path, module in modules.items() for name, _ in module.named_parameters(recurse=False)
-    }
-    wanted = {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if name not in packed}
-    namer, rest = _Namer(model, wanted), dict.fromkeys(files.file_of)
+        where = files.source.where(CONFIG)
+        raise CheckpointError(f"{where}: {type(model).__name__} has no routed experts that load_model can replace")
+    state = model.state_dict(keep_vars=True)
+    namer = Namer(model, {name: tensor for name, tensor in state.items() if name.rpartition(".")[0] not in modules})
+    rest = _assign_experts(inventory, modules, files, settings)
+    for layout in (stored.layout for stored in inventory.experts.values() if stored.layout.dialect.format is None):
+        for role in layout.roles:  # so that 16-bit experts are saved under the names that they came with
+            namer(layout.projections[None if layout.fused else 0, role]["weight"].name)
 
-    by_layer, owners = names_by_layer(rest), dict[int | None, str]()
-    for path, module in modules.items():
-        if (owner := owners.setdefault(index := layer_index(path), path)) != path:
-            inventory.twins[path] = owner
-            continue
-        if index not in by_layer:
-            raise CheckpointError(f"{files.source.where(files.listing)}: {path}: all of its tensors are missing")
-        config, names = describe(module, model.config.model_type, settings, where), by_layer[index]
-        for name in names:
-            del rest[name]
-        if ".text_moe." in path:  # ERNIE-VL numbers its experts for images after those for text
-            inventory.skipped |= {name: TOWER for name in names if _expert_number(name) >= module.num_experts}
-            names = [name for name in names if name not in inventory.skipped]
-        inventory.experts[path] = StoredExperts(config, _checked_layout(files, index, names, config), names)
-        if inventory.experts[path].layout.dialect.format is None:  # so that the transforms that they need count as used
-            for name in names:
-                namer(name)
-
-    towers = tuple(f"{path}." for path, module in model.named_modules() if isinstance(module, Skipped))
-    for key in rest:
-        name = namer(key)[0]
-        if name not in wanted and (reason := TOWER if name.startswith(towers) else _reason_to_skip(model, key, name)):
-            inventory.skipped[key] = reason
+    inventory.skipped |= {key: reason for key in rest if (reason := namer.reason_to_skip(key))}
     keys = [key for key in rest if key not in inventory.skipped]
     linears = find_linears(files, keys, settings)
     fields = {entry.name for linear in linears.values() for entry in linear.fields.values()}
     stored: dict[str, Stored] = {key: files.entry(key) for key in keys if key not in fields}
-    unknown = _assign(inventory, model, namer, stored | linears)
-    _check_complete(inventory, model, files, wanted, unknown)
-    _check_listed(inventory, model, files)
-    inventory.transforms = [used for used in namer.transforms if used.was_used() and not isinstance(used, PrefixChange)]
+    unknown = _assign(inventory, model, namer, {**stored, **linears})
+    _check_complete(inventory, model, files, namer.wanted, unknown)
+    _check_listed(inventory, namer, files)
+    inventory.transforms = namer.used_transforms()
     return inventory
+
+
+def _assign_experts(
+    inventory: Inventory, modules: dict[str, nn.Module], files: TensorFiles, settings: Quantization
+) -> list[str]:
+    """Returns the names of all the other tensors."""
+    by_layer, owners = names_by_layer(files.file_of), dict[int, str]()
+    for path, module in modules.items():
+        if (index := layer_index(path)) is None or index not in by_layer:
+            raise CheckpointError(f"{files.source.where(files.listing)}: {path}: all of its tensors are missing")
+        if owners.setdefault(index, path) != path:
+            inventory.twins[path] = owners[index]
+            continue
+        config, names = describe(module, settings, files.source.where(CONFIG)), by_layer[index]
+        if ".text_moe." in path:  # ERNIE-VL numbers its experts for images after those for text
+            inventory.skipped |= {name: TOWER for name in names if _expert_number(name) >= module.num_experts}
+            names = [name for name in names if name not in inventory.skipped]
+        inventory.experts[path] = StoredExperts(config, _checked_layout(files, index, names, config), names)
+    taken = {name for index in owners for name in by_layer[index]}
+    return [name for name in files.file_of if name not in taken]
 
 
 def _expert_number(name: str) -> int:
@@ -157,23 +107,11 @@ def _checked_layout(files: TensorFiles, index: int, names: list[str], config: Mo
     layout = check_layer(find_layer(files, index, names), config)
     for fields in layout.projections.values():
         if BIAS in fields and not config.family.biased:
-            raise fields[BIAS].error(f"unknown expert tensor: the experts of {config.model_type} have no biases")
+            raise fields[BIAS].error(f"unknown expert tensor: {config.model_type} has no biases")
     return layout
 
 
-def _reason_to_skip(model: PreTrainedModel, key: str, name: str) -> str | None:
-    """For a tensor that has no place in the model."""
-    if reason := next((reason for reason, pattern in _REASONS.items() if pattern.fullmatch(key)), None):
-        return reason
-    config, index = model.config.get_text_config(), layer_index(name)
-    if index is not None and index >= config.num_hidden_layers:
-        return DRAFT
-    if any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_unexpected or ()):
-        return UNUSED
-    return None
-
-
-def _assign(inventory: Inventory, model: PreTrainedModel, namer: _Namer, stored: dict[str, Stored]) -> list[Entry]:
+def _assign(inventory: Inventory, model: PreTrainedModel, namer: Namer, stored: dict[str, Stored]) -> list[Entry]:
     """Returns the tensors that have no place."""
     unknown, keys = [], {}
     for key in sorted(stored, key=dot_natural_key):
@@ -237,11 +175,11 @@ def _check_complete(
         )
 
 
-def _check_listed(inventory: Inventory, model: PreTrainedModel, files: TensorFiles) -> None:
+def _check_listed(inventory: Inventory, namer: Namer, files: TensorFiles) -> None:
     """A file may hold more than its index says."""
     for file in sorted({file for key, file in files.file_of.items() if key not in inventory.skipped}):
         for key, entry in files.header(file).items():
             if key not in files.file_of:
-                if (reason := _reason_to_skip(model, key, key)) is None:
+                if (reason := namer.reason_to_skip(key)) is None:
                     raise entry.error(f"is a tensor that {INDEX} does not list")
                 inventory.skipped[key] = reason
