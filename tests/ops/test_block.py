@@ -141,6 +141,7 @@ MISTAKES = {
     "k must be bfloat16, got torch.float16": lambda: rope(Q, Q.half(), indices(3), TABLE),
     "k must have heads of at least R = 8, got 6": lambda: rope(Q, Q[..., :6], indices(3), TABLE),
     "cos_sin must be [P, R], not empty and with R even, got (9, 7)": lambda: rope(Q, Q, indices(3), TABLE[:, 1:]),
+    "k must be None or another tensor than q": lambda: rope(Q, Q, indices(3), TABLE, inplace=True),
     "positions must be int32 or int64, got torch.float32": lambda: rope(Q, Q, randn(3), TABLE),
 }
 

@@ -28,6 +28,8 @@ def rope(
     check_tensors(q=q, positions=positions, cos_sin=cos_sin)
     if k is not None:
         check_tensors(k=k)
+    if inplace and k is q:
+        raise ValueError("k must be None or another tensor than q to turn in place, got q twice")
     if inplace and not torch.compiler.is_compiling():
         _inplace_op(q, k, positions, cos_sin, interleaved, at_end, inverse)
         return q, k
