@@ -45,10 +45,10 @@ def test_work_is_shared_among_as_many_threads_as_torch_has(monkeypatch, set_thre
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_neither_the_batch_nor_its_parts_change_a_bit(instructions, monkeypatch, format, dtype):
+def test_with_batch_invariance_neither_the_batch_nor_its_parts_change_a_bit(instructions, monkeypatch, format, dtype):
     """Every number of tokens a run, which reaches each loop in each of its sizes."""
     shape = Shape(352, 96, 1, 1, format, biases=True)
-    layer, call = Fp4Experts(**arguments(shape)), batch(shape, 200, dtype=dtype)
+    layer, call = Fp4Experts(**arguments(shape), batch_invariant=True), batch(shape, 200, dtype=dtype)
     whole = run(layer, *call)
     for tokens in *range(1, 20), 96, 97:
         assert same_bits(layer(*(tensor[:tokens] for tensor in call)), whole[:tokens]), tokens
@@ -76,7 +76,15 @@ def test_instruction_sets_agree_even_where_bfloat16_products_would_flush(monkeyp
 @pytest.mark.parametrize("format", FORMATS)
 def test_float32_tokens_see_the_very_weights_that_dequantize_gives(instructions, format):
     weight = arguments(Shape(96, 160, 1, 1, format))["up"][0]
-    assert torch.equal(Fp4Linear(weight)(torch.eye(96)).T, weight.dequantize())
+    layer = Fp4Linear(weight)
+    for tokens in 1, 2, 3, 96:
+        assert torch.equal(torch.cat([layer(x) for x in torch.eye(96).split(tokens)]).T, weight.dequantize())
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 3, 9])
+def test_the_smallest_scale_brings_back_the_largest_tokens(instructions, tokens):
+    layer = Fp4Linear(fp4(torch.full((16, 32), 7), 0, format="mxfp4"))
+    assert (layer(torch.full((tokens, 32), 2.0**127, dtype=torch.bfloat16)) == 6 * 32).all()
 
 
 @pytest.mark.parametrize(("format", "scale"), [("nvfp4", None), ("nvfp4", 0.003), ("nvfp4", 1.0), ("mxfp4", None)])

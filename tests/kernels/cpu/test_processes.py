@@ -52,9 +52,9 @@ def finish(process):
 @pytest.mark.parametrize(
     ("features", "name"),
     [
-        ("avx2 fma avx512f avx512bf16 sse4a", "avx512_bf16"),
-        ("avx2 fma avx512f avx512bf16", "avx512"),
-        ("avx2 fma sse4a", "avx2"),
+        ("avx2 fma f16c avx512f avx512bf16 sse4a", "avx512_bf16"),
+        ("avx2 fma f16c avx512f avx512bf16", "avx512"),
+        ("avx2 fma f16c sse4a", "avx2"),
         ("avx2", "portable"),
         ("neon", "portable"),
     ],
@@ -93,7 +93,7 @@ except RuntimeError as error:
 
 @pytest.mark.parametrize(
     ("processor", "features", "name", "absent"),
-    [("haswell", "+avx,+avx2,+fma", "avx2", "zmm"), ("generic", "", "portable", "ymm")],
+    [("haswell", "+avx,+avx2,+fma,+f16c", "avx2", "zmm"), ("generic", "", "portable", "ymm")],
 )
 def test_code_for_an_older_processor_holds_nothing_newer(tmp_path, processor, features, name, absent):
     """Forcing a set on a newer processor still lets LLVM use that processor's registers. This does not."""
@@ -108,7 +108,7 @@ try:
     check()
 except RuntimeError as error:
     print(error)
-print(*(each.function._library.get_asm_str() for each in (kernel.panel, kernel.product)), file=sys.stderr)
+print(*(each.function._library.get_asm_str() for each in (kernel.panel, kernel.multiply)), file=sys.stderr)
 """
     target = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
     out, listing = finish(start(script, NUMBA_CACHE_DIR=tmp_path, **target))
@@ -127,7 +127,7 @@ def test_the_disk_cache(tmp_path):
     script = """
 check()
 kernel = cpu.kernel_for("nvfp4", "w4a16")
-print(*(each.function.cache_hits for each in (kernel.route, kernel.product, kernel.panel)))
+print(*(each.function.cache_hits for each in (kernel.route, kernel.multiply, kernel.panel)))
 """
 
     def begin(cache="cache"):
@@ -160,3 +160,19 @@ assert os.wait()[1] == 0
 check()
 """
     finish(start(script))
+
+
+def test_the_portable_loops_compile_for_arm(tmp_path):
+    """Nothing in them may name an x86 instruction."""
+    script = """
+from llvmlite import binding
+binding.initialize_all_targets(), binding.initialize_all_asmprinters()
+from nibblemoe.kernels.cpu import instructions, native, panel
+function = panel.product(instructions.VARIANTS["portable_nvfp4"])
+module = binding.parse_assembly(native.compile_function(function, "for_arm").function.inspect_llvm())
+module.triple = "aarch64-linux-gnu"
+machine = binding.Target.from_triple(module.triple).create_target_machine()
+module.data_layout = str(machine.target_data)
+print(machine.emit_assembly(module))
+"""
+    assert "fmla" in finish(start(script, NUMBA_CACHE_DIR=tmp_path, NUMBA_CPU_NAME="generic"))[0]

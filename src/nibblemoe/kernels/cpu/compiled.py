@@ -18,7 +18,7 @@ class Kernel:
         self.variant, self.precision = variant, precision
         self.panel = _panel(variant)
         self.route = _shared(products.route)
-        self.product = _shared(products.product)
+        self.multiply = _shared(products.multiply)
         if precision != "w4a16":
             self.round_rows = _shared(operands.round_rows)
         elif variant.bfloat16:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from nibblemoe.kernels.cpu.jobs import Dense, Shorts
-from nibblemoe.kernels.cpu.native import at, inner, reordering, take_task
+from nibblemoe.kernels.cpu.native import at, inner, present, reordering, take_task
 from nibblemoe.kernels.cpu.operands import bfloat16_bits
 
 
@@ -15,7 +15,7 @@ def row_product(thread: int, end: int, address: list[Dense]) -> None:
             return
         for row in range(task * job.rows // job.parts, (task + 1) * job.rows // job.parts):
             total = _dot(at(job.weights, row * job.columns), job.x, job.columns)
-            job.out[row] = bfloat16_bits(total + _value(job.bias[row]) if job.biased else total) >> 16
+            job.out[row] = bfloat16_bits(total + _value(job.bias[row]) if present(job.bias) else total) >> 16
 
 
 @reordering

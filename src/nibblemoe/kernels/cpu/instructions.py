@@ -25,7 +25,7 @@ INSTRUCTION_SETS = {
     for each in (
         InstructionSet("avx512_bf16", frozenset({"avx512f", "avx512bf16"}), 16, 4, streamed=4, group=6),
         InstructionSet("avx512", frozenset({"avx512f"}), 16, 4, streamed=4, group=6),
-        InstructionSet("avx2", frozenset({"avx2", "fma"}), 8, 2, streamed=3, group=6),
+        InstructionSet("avx2", frozenset({"avx2", "fma", "f16c"}), 8, 2, streamed=3, group=6),
         InstructionSet("portable", frozenset(), 8, 2, streamed=2, group=4),
     )
 }
@@ -53,6 +53,11 @@ class Variant:
     def bfloat16(self) -> bool:
         """Tiles can be multiplied in bfloat16."""
         return "avx512bf16" in self.instructions.features and not self.fp8
+
+    @property
+    def by_block_tokens(self) -> int:
+        """The most tokens for which there are registers to sum each block apart. FP8 rounds code times scale."""
+        return 0 if self.fp8 else 2
 
 
 VARIANTS = {

@@ -9,6 +9,8 @@ import struct
 from functools import cache
 from typing import Annotated, Any, NamedTuple
 
+import numpy as np
+
 LONGEST_RUN = 96
 TILE_FLOATS = 8192  # 32 KB
 # The bfloat16 instruction flushes subnormal values. With no operand but 0 under this, no sum is subnormal.
@@ -17,12 +19,12 @@ SMALLEST_BFLOAT16_OPERAND = 2.0**-55
 NO_ACTIVATION, SIGMOID, RELU2, ERF = range(4)
 FP8, FP8_FROM_BFLOAT16, FP4 = range(3)
 
-# Addresses, and what they point to. Compiled code indexes them as C does.
-Bytes = Annotated[Any, "uint8"]
-Shorts = Annotated[Any, "uint16"]
-Longs = Annotated[Any, "int64"]
-Floats = Annotated[Any, "float32"]
-Doubles = Annotated[Any, "float64"]
+# Addresses, and what they point to. Compiled code indexes them as C does. `list[Job]` is the address of a record.
+Bytes = Annotated[Any, np.uint8]
+Shorts = Annotated[Any, np.uint16]
+Longs = Annotated[Any, np.int64]
+Floats = Annotated[Any, np.float32]
+Doubles = Annotated[Any, np.float64]
 
 
 class Routing(NamedTuple):
@@ -39,10 +41,29 @@ class Routing(NamedTuple):
 
 
 class Product(NamedTuple):
-    """Each run times its expert's matrices, and then the activation or the weighted sum."""
+    """What a layer's product does in every call."""
+
+    matrices: int
+    rows: int
+    blocks: int
+    block_bytes: int
+    by_block: int  # the shortest runs may add in a faster order of their own
+    weigh_inputs: int = False
+    weigh_outputs: int = False
+    combine: int = False  # the output has a row for each token, the sum of its pairs, and not one for each pair
+    activation: int = NO_ACTIVATION
+    slope: float = 1.0  # SIGMOID is gate * sigmoid(slope * gate + cubic * gate^3)
+    cubic: float = 0.0
+    limit: float = float("inf")
+    up_offset: float = 0.0
+
+
+class Multiplication(NamedTuple):
+    """Each run times its expert's matrices, and then the activation or the weighted sum. An absent address is 0."""
 
     next_task: int  # the threads count this field up, so it comes first
     parts: int  # into which a matrix's panels are cut to make tasks
+    product: Annotated[Any, Product]
     panel: int  # the address of a compiled `panel.product`
     panel_rows: int
     scratch: Floats  # [threads, TILE_FLOATS + 2 * LONGEST_RUN * panel_rows]
@@ -50,35 +71,20 @@ class Product(NamedTuple):
     weights: Bytes
     factors: Floats
     bias: Floats
-    biased: int
-    matrices: int
-    rows: int
-    blocks: int
-    block_bytes: int
     fp8_units: Doubles  # [runs, matrices], from a survey
-    fp8: int
 
     runs: Longs
     run_count: int
     slot_pairs: Longs
     slot_tokens: Longs
     pair_weights: Floats
+    tokens: int
 
     inputs: Floats
     slot_inputs: Longs  # each slot's row of `inputs`
     outputs: Floats
-    combine: int = False  # `outputs` has a row for each token, which is added to, and not one for each pair
-    weigh_inputs: int = False
-    weigh_outputs: int = False
-    factor_last: int = False  # the factor's mantissa multiplies the sums, which leaves weights that bfloat16 holds
-    bfloat16_inputs: Floats = 0  # `inputs` again, two values in each float's place
-    bfloat16: int = False
-
-    activation: int = NO_ACTIVATION
-    slope: float = 1.0  # SIGMOID is gate * sigmoid(slope * gate + cubic * gate^3)
-    cubic: float = 0.0
-    limit: float = float("inf")
-    up_offset: float = 0.0
+    factor_last: int  # the factor's mantissa multiplies the sums, which leaves weights that bfloat16 holds
+    bfloat16_inputs: Floats  # `inputs` again, two values in each float's place
 
 
 class Rounding(NamedTuple):
@@ -132,7 +138,6 @@ class Dense(NamedTuple):
     columns: int
     x: Shorts
     bias: Shorts
-    biased: int
     out: Shorts
 
 

@@ -6,20 +6,23 @@
 
 Each adds a row's products one at a time, in the order 1, 0, 3, 2, ... of their columns, which is the order of the
 bfloat16 instruction. So a sum has the same bits whichever loop made it, and whatever other tokens were there.
+The exception is a stream `by_block`, which saves a multiplication for each weight by scaling each block's sum.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 
 from llvmlite import ir
 from numba.core import cgutils
 
 from nibblemoe.kernels.cpu.instructions import Variant
 from nibblemoe.kernels.cpu.jobs import SMALLEST_BFLOAT16_OPERAND
-from nibblemoe.kernels.cpu.layout import STRIP_ROWS, WORD_CODES, block_bytes
+from nibblemoe.kernels.cpu.layout import STRIP_ROWS, block_bytes
 from nibblemoe.kernels.cpu.vectors import FLOAT, LONG, SIGN, Vectors
 
 _CACHE_LINE = 64
+_PREFETCH_BYTES = 9 << 10  # how far a stream asks ahead; the best of those tried on Zen 5
 
 
 class Loops:
@@ -32,19 +35,25 @@ class Loops:
         self._first_rows = range(0, self._panel_rows, variant.instructions.lanes)  # of each vector
 
     def stream(
-        self, tokens: int, weights: ir.Value, strips: ir.Value, blocks: ir.Value, unit: ir.Value, ahead: ir.Value,
-        rows: ir.Value, index: ir.Value, sums: ir.Value,
+        self, by_block: bool, tokens: int, weights: ir.Value, strips: ir.Value, blocks: ir.Value, unit: ir.Value,
+        ahead: ir.Value, rows: ir.Value, index: ir.Value, sums: ir.Value,
     ) -> None:  # fmt: skip
         builder, vectors, format = self._builder, self._vectors, self._variant.format
         inputs = self._inputs(tokens, rows, index, builder.mul(blocks, LONG(format.block)))
-        step = block_bytes(format) * self._panel_rows // STRIP_ROWS
         with self._sums(tokens, sums, resume=False) as totals, cgutils.for_range(builder, blocks) as loop:
-            for line in range(0, step, _CACHE_LINE):
-                vectors.prefetch(vectors.at(ahead, builder.mul(loop.index, LONG(step))), line)
+            self._prefetch(weights, strips, blocks, loop.index, ahead)
             places = self._places(weights, strips, blocks, loop.index)
             here = [vectors.at(row, builder.mul(loop.index, LONG(format.block))) for row in inputs]
-            for column, values in self._columns(places, self._scales(places, unit)):
-                self._add(vectors.multiply_add, values, here, column, totals)
+            scales = self._scales(places, unit)
+            if not by_block:
+                for column, values in self._weights(places, scales):
+                    self._add(vectors.multiply_add, values, here, column, totals)
+            else:
+                parts = self._variables(tokens)
+                for column, values in self._codes(places):
+                    self._add(vectors.multiply_add, values, here, column, parts)
+                for part, scale, total in zip(chain(*parts), scales * tokens, chain(*totals), strict=True):
+                    builder.store(vectors.multiply_add(builder.load(part), scale, builder.load(total)), total)
 
     def decode(
         self, bfloat16: bool, weights: ir.Value, strips: ir.Value, blocks: ir.Value, unit: ir.Value, first: ir.Value,
@@ -61,7 +70,7 @@ class Loops:
             places = self._places(weights, strips, blocks, builder.add(first, loop.index))
             scales = self._scales(places, unit)
             target = vectors.at(tile, builder.mul(loop.index, LONG(lines * self._panel_rows)))
-            columns = self._columns(places, scales)
+            columns = self._weights(places, scales)
             for line in range(lines):
                 values = next(columns)[1]
                 if bfloat16:
@@ -86,7 +95,7 @@ class Loops:
             self._sums(tokens, sums, resume=True) as totals,
             cgutils.for_range_slice(builder, LONG(0), lines, LONG(2)) as (line, _),
         ):
-            vectors.prefetch(ahead, builder.mul(line, ahead_step))
+            vectors.prefetch(ahead, builder.mul(line, ahead_step), level=2)
             source = vectors.at(tile, builder.mul(line, LONG(self._panel_rows)))
             here = [vectors.at(row, line) for row in inputs]
             for step in range(2):
@@ -109,6 +118,18 @@ class Loops:
         held = [builder.select(builder.icmp_signed("<", strip, strips), strip, LONG(0)) for strip in wanted]
         return [self._vectors.at(start, builder.mul(strip, builder.mul(blocks, size))) for strip in held]
 
+    def _prefetch(
+        self, weights: ir.Value, strips: ir.Value, blocks: ir.Value, block: ir.Value, ahead: ir.Value
+    ) -> None:
+        """A later block of each strip, which near the end is one of the panel `ahead`."""
+        builder, size = self._builder, block_bytes(self._variant.format)
+        later = builder.add(block, LONG(_PREFETCH_BYTES * STRIP_ROWS // (size * self._panel_rows)))
+        past = builder.icmp_signed(">=", later, blocks)
+        panel, later = builder.select(past, ahead, weights), builder.select(past, builder.sub(later, blocks), later)
+        for place in self._places(panel, strips, blocks, later)[:: STRIP_ROWS // self._vectors.lanes]:
+            for line in range(0, size, _CACHE_LINE):
+                self._vectors.prefetch(place, line, level=1)
+
     def _scales(self, places: Sequence[ir.Value], unit: ir.Value) -> list[ir.Value]:
         """The block's scales times `unit`, a float64."""
         builder, vectors, format = self._builder, self._vectors, self._variant.format
@@ -123,18 +144,23 @@ class Loops:
         wide = [vectors.limited(builder.fmul(builder.fpext(scale, units.type), units), 64.0) for scale in scales]
         return [builder.fptrunc(scale, vectors.floats) for scale in wide]
 
-    def _columns(self, places: Sequence[ir.Value], scales: Sequence[ir.Value]) -> Iterator[tuple[int, list[ir.Value]]]:
-        """Each column of a block and its weights, in the order of the sums."""
-        builder, vectors = self._builder, self._vectors
-        for word in range(self._variant.format.block // WORD_CODES):
+    def _codes(self, places: Sequence[ir.Value]) -> Iterator[tuple[int, list[ir.Value]]]:
+        """Each column of a block and the values of its codes, in the order of the sums."""
+        vectors = self._vectors
+        for byte in range(self._variant.format.block // 2):
+            # Loading again a byte further on is cheaper than a shift. The block's scales keep such a load inside it.
             words = [
-                vectors.load(vectors.ints, place, 4 * (word * STRIP_ROWS + row % STRIP_ROWS))
+                vectors.load(vectors.ints, place, 4 * (byte // 4 * STRIP_ROWS + row % STRIP_ROWS) + byte % 4)
                 for place, row in zip(places, self._first_rows, strict=True)
             ]
-            for position in (position ^ 1 for position in range(WORD_CODES)):
-                values = list(map(builder.fmul, (vectors.code_values(each, position) for each in words), scales))
-                rounded = list(map(vectors.round_to_e4m3, values)) if self._variant.fp8 else values
-                yield word * WORD_CODES + position, rounded
+            for nibble in 1, 0:
+                yield 2 * byte + nibble, [vectors.code_values(each, nibble) for each in words]
+
+    def _weights(self, places: Sequence[ir.Value], scales: Sequence[ir.Value]) -> Iterator[tuple[int, list[ir.Value]]]:
+        """The same, times the scales."""
+        for column, codes in self._codes(places):
+            values = list(map(self._builder.fmul, codes, scales))
+            yield column, list(map(self._vectors.round_to_e4m3, values)) if self._variant.fp8 else values
 
     def _add(
         self, add: Callable[..., ir.Value], weights: Sequence[ir.Value], inputs: Sequence[ir.Value], column: int,
@@ -145,15 +171,18 @@ class Loops:
             for weight, total in zip(weights, token_totals, strict=True):
                 self._builder.store(add(weight, value, self._builder.load(total)), total)
 
+    def _variables(self, tokens: int) -> list[list[ir.Value]]:
+        """[tokens, vectors] of zeros, which LLVM keeps in registers."""
+        zero = self._vectors.floats(0.0)
+        return [[cgutils.alloca_once_value(self._builder, zero) for _ in self._first_rows] for _ in range(tokens)]
+
     @contextmanager
     def _sums(self, tokens: int, sums: ir.Value, resume: bool) -> Iterator[list[list[ir.Value]]]:
-        """Variables for [tokens, vectors] sums, which LLVM keeps in registers. They go to `sums` at the end."""
-        builder, vectors = self._builder, self._vectors
-        totals = [[cgutils.alloca_once(builder, vectors.floats) for _ in self._first_rows] for _ in range(tokens)]
-        flat = [total for token_totals in totals for total in token_totals]
-        for place, total in enumerate(flat):
-            start = vectors.load(vectors.floats, sums, place * vectors.lanes) if resume else vectors.floats(0.0)
-            builder.store(start, total)
+        """Variables that go to `sums` at the end."""
+        builder, vectors, totals = self._builder, self._vectors, self._variables(tokens)
+        flat = list(enumerate(chain.from_iterable(totals)))
+        for place, total in flat if resume else ():
+            builder.store(vectors.load(vectors.floats, sums, place * vectors.lanes), total)
         yield totals
-        for place, total in enumerate(flat):
+        for place, total in flat:
             vectors.store(builder.load(total), sums, place * vectors.lanes)

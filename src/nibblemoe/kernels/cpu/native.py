@@ -11,8 +11,10 @@ from types import FunctionType
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
@@ -54,13 +56,13 @@ def compile_function(function: Callable[..., Any], variant: str = "") -> Compile
 
 
 def numba_type(annotation: Any) -> Any:
-    """Of an annotation in the manner of `jobs`. A list of one job stands for the job's address."""
+    """Of an annotation in the manner of `jobs`."""
     if annotation in (None, int, float):
         return {None: types.void, int: types.int64, float: types.float64}[annotation]
-    if hasattr(annotation, "__metadata__"):
-        return types.CPointer(getattr(types, annotation.__metadata__[0]))
-    (job,) = annotation.__args__
-    return types.CPointer(types.NamedTuple([numba_type(field) for field in job.__annotations__.values()], job))
+    (target,) = getattr(annotation, "__metadata__", annotation.__args__)
+    if not issubclass(target, tuple):
+        return types.CPointer(numba.from_dtype(np.dtype(target)))
+    return types.CPointer(types.NamedTuple([numba_type(field) for field in target.__annotations__.values()], target))
 
 
 @cache
@@ -80,6 +82,11 @@ def _build_name() -> str:
 def at(typing: Any, address: Any, offset: Any) -> Any:
     """The address `offset` elements further on."""
     return address(address, types.int64), lambda context, builder, _, given: builder.gep(given[0], [given[1]])
+
+
+@intrinsic
+def present(typing: Any, address: Any) -> Any:
+    return types.boolean(address), lambda context, builder, _, given: cgutils.is_not_null(builder, given[0])
 
 
 @intrinsic

@@ -1,6 +1,7 @@
 """One panel of one matrix times one run of tokens. Only this function is compiled for each instruction set."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from functools import reduce
 from typing import Any
@@ -14,26 +15,30 @@ from nibblemoe.kernels.cpu.instructions import VARIANTS, Variant
 from nibblemoe.kernels.cpu.jobs import TILE_FLOATS, Bytes, Floats, Longs
 from nibblemoe.kernels.cpu.layout import STRIP_ROWS, block_bytes
 from nibblemoe.kernels.cpu.loops import Loops
-from nibblemoe.kernels.cpu.native import at
+from nibblemoe.kernels.cpu.native import at, inner, present
 
 
 def product(variant: Variant) -> Callable[..., None]:
     instructions, block = variant.instructions, variant.format.block
     panel_rows, streamed, group = instructions.panel_rows, instructions.streamed, instructions.group
     panel_block_bytes = block_bytes(variant.format) * panel_rows // STRIP_ROWS
-    has_bfloat16 = variant.bfloat16
+    has_bfloat16, by_block_tokens = variant.bfloat16, variant.by_block_tokens
     name = variant.name  # Numba's cache wants a function closed over plain values
 
     def panel(
         weights: Bytes, strips: int, blocks: int, unit: float, ahead: Bytes, inputs: Floats, bfloat16_inputs: Floats,
-        bfloat16: int, index: Longs, tokens: int, tile: Floats, sums: Floats,
+        by_block: int, index: Longs, tokens: int, tile: Floats, sums: Floats,
     ) -> None:  # fmt: skip
         """sums [tokens, panel rows] = inputs[index] times the weights times `unit`. `ahead` is the next panel."""
         if tokens <= streamed:
-            _stream(name, (tokens,), (weights, strips, blocks, unit, ahead, inputs, index, sums))
-            return
+            quick = by_block != 0 and tokens <= by_block_tokens
+            while True:
+                _stream(name, (quick, tokens), (weights, strips, blocks, unit, ahead, inputs, index, sums))
+                if not quick or _finite(sums, tokens * panel_rows):
+                    return
+                quick = False  # a block's sum can overflow before a small scale has brought it back
         groups = (tokens + group - 1) // group
-        halved, first = has_bfloat16 and bfloat16 != 0, 0
+        halved, first = has_bfloat16 and present(bfloat16_inputs), 0
         while first < blocks:
             if first == 0:
                 for place in range(tokens * panel_rows):
@@ -67,6 +72,14 @@ def product(variant: Variant) -> Callable[..., None]:
     return panel
 
 
+@inner
+def _finite(values: Floats, size: int) -> bool:
+    finite = True
+    for i in range(size):
+        finite &= abs(values[i]) < math.inf
+    return finite
+
+
 def _intrinsic(loop: Callable[..., Any], cases: Callable[[Variant], Iterable[tuple[int, ...]]]) -> Any:
     """A method of `Loops` for compiled code: it is written out for each case of its Python arguments."""
 
@@ -88,6 +101,11 @@ def _intrinsic(loop: Callable[..., Any], cases: Callable[[Variant], Iterable[tup
     return intrinsic(prefer_literal=True)(typed)
 
 
+def _streams(variant: Variant) -> list[tuple[bool, int]]:
+    most = {False: variant.instructions.streamed, True: variant.by_block_tokens}
+    return [(by_block, tokens) for by_block in most for tokens in range(1, most[by_block] + 1)]
+
+
 def _halvings(variant: Variant) -> list[bool]:
     return [False, True] if variant.bfloat16 else [False]
 
@@ -97,6 +115,6 @@ def _group_sizes(variant: Variant) -> range:
     return range(variant.instructions.group // 2, variant.instructions.group + 1)
 
 
-_stream = _intrinsic(Loops.stream, lambda variant: zip(range(1, variant.instructions.streamed + 1)))
+_stream = _intrinsic(Loops.stream, _streams)
 _decode = _intrinsic(Loops.decode, lambda variant: zip(_halvings(variant)))
 _multiply = _intrinsic(Loops.multiply, lambda variant: itertools.product(_halvings(variant), _group_sizes(variant)))

@@ -7,9 +7,18 @@ not depend on which thread took which task, nor on how the work was cut.
 import numpy as np
 
 from nibblemoe.kernels.cpu.activation import activate
-from nibblemoe.kernels.cpu.jobs import LONGEST_RUN, NO_ACTIVATION, TILE_FLOATS, Bytes, Floats, Product, Routing
+from nibblemoe.kernels.cpu.jobs import (
+    LONGEST_RUN,
+    NO_ACTIVATION,
+    TILE_FLOATS,
+    Bytes,
+    Floats,
+    Multiplication,
+    Product,
+    Routing,
+)
 from nibblemoe.kernels.cpu.layout import STRIP_ROWS
-from nibblemoe.kernels.cpu.native import at, call, inner, take_task
+from nibblemoe.kernels.cpu.native import at, call, inner, present, take_task
 
 _DOUBLE_EXPONENT = 0x7FF << 52
 
@@ -37,83 +46,90 @@ def route(address: list[Routing]) -> int:
     return runs
 
 
-def product(thread: int, end: int, address: list[Product]) -> None:
+def multiply(thread: int, end: int, address: list[Multiplication]) -> None:
     """A task is one part of the panels: for one run, or, to combine, for all runs by rising expert."""
     job = address[0]
+    product = job.product[0]
     tile = at(job.scratch, thread * (TILE_FLOATS + 2 * LONGEST_RUN * job.panel_rows))
     sums = at(tile, TILE_FLOATS)
-    panels = (job.rows + job.panel_rows - 1) // job.panel_rows
-    task_runs = job.run_count if job.combine else 1
+    panels = (product.rows + job.panel_rows - 1) // job.panel_rows
     while True:
         task = take_task(address)
-        if task >= job.run_count // task_runs * job.parts:
+        if task >= job.parts * (1 if product.combine else job.run_count):
             return
         first_run, part = task // job.parts, task % job.parts
+        stop_run = job.run_count if product.combine else first_run + 1
         first, stop = part * panels // job.parts, (part + 1) * panels // job.parts
-        for run in range(first_run, first_run + task_runs):
+        for token in range(job.tokens if product.combine else 0):
+            for row in range(first * job.panel_rows, min(stop * job.panel_rows, product.rows)):
+                job.outputs[token * product.rows + row] = 0
+        for run in range(first_run, stop_run):
             size = job.runs[3 * run + 2] * job.panel_rows
             for panel in range(first, stop):
-                for matrix in range(job.matrices):
-                    if matrix + 1 < job.matrices:
-                        ahead = _weights(job, run, matrix + 1, panel)
+                for matrix in range(product.matrices):
+                    if matrix + 1 < product.matrices:
+                        ahead = _weights(job, product, run, matrix + 1, panel)
                     elif panel + 1 < stop:
-                        ahead = _weights(job, run, 0, panel + 1)
-                    elif run + 1 < first_run + task_runs:
-                        ahead = _weights(job, run + 1, 0, first)
+                        ahead = _weights(job, product, run, 0, panel + 1)
+                    elif run + 1 < stop_run:
+                        ahead = _weights(job, product, run + 1, 0, first)
                     else:
-                        ahead = _weights(job, run, matrix, panel)
-                    _sums(job, run, matrix, panel, ahead, tile, at(sums, matrix * size))
-                if job.activation != NO_ACTIVATION:
-                    activate(job, sums, at(sums, size), size)
-                _write(job, run, panel * job.panel_rows, sums)
+                        ahead = _weights(job, product, run, matrix, panel)
+                    _sums(job, product, run, matrix, panel, ahead, tile, at(sums, matrix * size))
+                if product.activation != NO_ACTIVATION:
+                    activate(product, sums, at(sums, size), size)
+                _write(job, product, run, panel * job.panel_rows, sums)
 
 
 @inner
-def _weights(job: Product, run: int, matrix: int, panel: int) -> Bytes:
-    strips = (job.rows + STRIP_ROWS - 1) // STRIP_ROWS
-    strip = (job.runs[3 * run] * job.matrices + matrix) * strips + panel * (job.panel_rows // STRIP_ROWS)
-    return at(job.weights, strip * job.blocks * job.block_bytes)
+def _weights(job: Multiplication, product: Product, run: int, matrix: int, panel: int) -> Bytes:
+    strips = (product.rows + STRIP_ROWS - 1) // STRIP_ROWS
+    strip = (job.runs[3 * run] * product.matrices + matrix) * strips + panel * (job.panel_rows // STRIP_ROWS)
+    return at(job.weights, strip * product.blocks * product.block_bytes)
 
 
 @inner
-def _sums(job: Product, run: int, matrix: int, panel: int, ahead: Bytes, tile: Floats, sums: Floats) -> None:
+def _sums(
+    job: Multiplication, product: Product, run: int, matrix: int, panel: int, ahead: Bytes, tile: Floats, sums: Floats
+) -> None:
     """[the run's slots, panel rows], with the matrix's factor and bias."""
-    stacked, start, count = job.runs[3 * run] * job.matrices + matrix, job.runs[3 * run + 1], job.runs[3 * run + 2]
+    stacked = job.runs[3 * run] * product.matrices + matrix
+    start, count = job.runs[3 * run + 1], job.runs[3 * run + 2]
     unit, factor = np.float64(job.factors[stacked]), 1.0
-    if job.fp8:
-        unit, factor = 1 / job.fp8_units[run * job.matrices + matrix], unit * job.fp8_units[run * job.matrices + matrix]
+    if present(job.fp8_units):
+        fp8_unit = job.fp8_units[run * product.matrices + matrix]
+        unit, factor = 1 / fp8_unit, unit * fp8_unit
     elif job.factor_last and unit != 0:
         binade = np.int64(np.float64(unit).view(np.int64) & _DOUBLE_EXPONENT).view(np.float64)
         unit, factor = binade, unit / binade
     row = panel * job.panel_rows
-    rows = min(job.panel_rows, job.rows - row)
+    rows = min(job.panel_rows, product.rows - row)
     call(job.panel, (
-        _weights(job, run, matrix, panel), (rows + STRIP_ROWS - 1) // STRIP_ROWS, job.blocks, unit, ahead,
-        job.inputs, job.bfloat16_inputs, job.bfloat16, at(job.slot_inputs, start),
-        count, tile, sums,
+        _weights(job, product, run, matrix, panel), (rows + STRIP_ROWS - 1) // STRIP_ROWS, product.blocks, unit, ahead,
+        job.inputs, job.bfloat16_inputs, product.by_block, at(job.slot_inputs, start), count, tile, sums,
     ))  # fmt: skip
-    if factor != 1 or job.weigh_inputs:
+    if factor != 1 or product.weigh_inputs:
         for i in range(count):
-            scale = factor * job.pair_weights[job.slot_pairs[start + i]] if job.weigh_inputs else factor
+            scale = factor * job.pair_weights[job.slot_pairs[start + i]] if product.weigh_inputs else factor
             for n in range(i * job.panel_rows, (i + 1) * job.panel_rows):
                 sums[n] *= scale
-    if job.biased:
+    if present(job.bias):
         for i in range(count):
             for n in range(rows):
-                sums[i * job.panel_rows + n] += job.bias[stacked * job.rows + row + n]
+                sums[i * job.panel_rows + n] += job.bias[stacked * product.rows + row + n]
 
 
 @inner
-def _write(job: Product, run: int, row: int, sums: Floats) -> None:
-    start, rows = job.runs[3 * run + 1], min(job.panel_rows, job.rows - row)
+def _write(job: Multiplication, product: Product, run: int, row: int, sums: Floats) -> None:
+    start, rows = job.runs[3 * run + 1], min(job.panel_rows, product.rows - row)
     for i in range(job.runs[3 * run + 2]):
         source, pair = at(sums, i * job.panel_rows), job.slot_pairs[start + i]
-        if job.combine:
-            target = at(job.outputs, job.slot_tokens[start + i] * job.rows + row)
-            weight = job.pair_weights[pair] if job.weigh_outputs else np.float32(1)
+        if product.combine:
+            target = at(job.outputs, job.slot_tokens[start + i] * product.rows + row)
+            weight = job.pair_weights[pair] if product.weigh_outputs else np.float32(1)
             for n in range(rows):
                 target[n] += source[n] * weight
         else:
-            target = at(job.outputs, pair * job.rows + row)
+            target = at(job.outputs, pair * product.rows + row)
             for n in range(rows):
                 target[n] = source[n]

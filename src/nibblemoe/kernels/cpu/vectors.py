@@ -31,9 +31,9 @@ class Vectors:
     def store(self, value: ir.Value, base: ir.Value, offset: ir.Value | int) -> None:
         self.builder.store(value, self.builder.bitcast(self.at(base, offset), value.type.as_pointer()), align=1)
 
-    def prefetch(self, base: ir.Value, offset: ir.Value | int) -> None:
-        """Into the second-level cache. It is only a hint, which no address can make fail."""
-        self._call("llvm.prefetch.p0", ir.VoidType(), self.at(base, offset), INT(0), INT(2), INT(1))
+    def prefetch(self, base: ir.Value, offset: ir.Value | int, level: int) -> None:
+        """Into the cache of that level. It is only a hint, which no address can make fail."""
+        self._call("llvm.prefetch.p0", ir.VoidType(), self.at(base, offset), INT(0), INT(4 - level), INT(1))
 
     def spread(self, value: ir.Value) -> ir.Value:
         vector = self.builder.insert_element(ir.VectorType(value.type, self.lanes)(ir.Undefined), value, INT(0))
@@ -65,10 +65,16 @@ class Vectors:
         return self._small_floats(codes, exponent_bits=2, mantissa_bits=1)
 
     def scale_values(self, scale_bytes: ir.Value, format: Format) -> ir.Value:
-        fields = self.builder.zext(scale_bytes, self.ints)
-        if format == NVFP4:
+        builder = self.builder
+        fields = builder.zext(scale_bytes, self.ints)
+        if format != NVFP4:
+            return self.values(self.largest(builder.shl(fields, self.ints(23)), self.ints(1 << 22)))  # byte 0: 2^-127
+        if self.name == "portable":
             return self._small_floats(fields, exponent_bits=4, mantissa_bits=3)
-        return self.values(self.largest(self.builder.shl(fields, self.ints(23)), self.ints(1 << 22)))  # byte 0: 2^-127
+        # Under a 0 for the exponent's top bit, E4M3 is a float16 of 1/256 its value, subnormals included.
+        shorts, halves = (ir.VectorType(kind, self.lanes) for kind in (ir.IntType(16), ir.HalfType()))
+        placed = builder.and_(builder.shl(builder.sext(scale_bytes, shorts), shorts(7)), shorts(0xBF80))
+        return builder.fmul(builder.fpext(builder.bitcast(placed, halves), self.floats), self.floats(256.0))
 
     def round_to_e4m3(self, values: ir.Value) -> ir.Value:
         """Of values under 448. Adding 1.5 * 2^20 times a value's binade leaves it three bits of mantissa."""
