@@ -14,10 +14,10 @@ _SMALLEST_BITS = int(np.float32(SMALLEST_BFLOAT16_OPERAND).view(np.int32)) >> 16
 
 
 def has_tiny_value(address: list[Scan]) -> int:
-    job, found = address[0], np.bool_(False)
+    job, found = address[0], 0
     for i in range(job.size):
-        found |= np.uint16((job.values[i] & 0x7FFF) - 1) < np.uint16(_SMALLEST_BITS - 1)  # 0 wraps around
-    return int(found)
+        found |= int(np.uint16((job.values[i] & 0x7FFF) - 1) < np.uint16(_SMALLEST_BITS - 1))  # 0 wraps around
+    return found
 
 
 def survey(thread: int, end: int, address: list[Survey]) -> None:

@@ -38,7 +38,7 @@ def product(variant: Variant) -> Callable[..., None]:
                     return
                 quick = False  # a block's sum can overflow before a small scale has brought it back
         groups = (tokens + group - 1) // group
-        halved, first = has_bfloat16 and present(bfloat16_inputs), 0
+        halved, first = has_bfloat16 and present(bfloat16_inputs), 0  # whether tiles are bfloat16; the next block
         while first < blocks:
             if first == 0:
                 for place in range(tokens * panel_rows):
@@ -46,27 +46,16 @@ def product(variant: Variant) -> Callable[..., None]:
             lines = block >> halved  # that one block takes in the tile
             count = min(TILE_FLOATS // panel_rows // lines, blocks - first)
             if not _decode(name, (halved,), (weights, strips, blocks, unit, first, count, tile)):
-                halved, first = False, 0
+                halved, first = False, 0  # start again in float32
                 continue
             rows = at(bfloat16_inputs if halved else inputs, first * lines)
             step = -(-panel_block_bytes // (lines * groups))  # the groups share the fetching of the next panel
             for part in range(groups):
                 start, stop = part * tokens // groups, (part + 1) * tokens // groups
                 fetch = at(ahead, first * panel_block_bytes + part * step * count * lines)
-                _multiply(
-                    name,
-                    (halved, stop - start),
-                    (
-                        tile,
-                        count * lines,
-                        fetch,
-                        step,
-                        rows,
-                        blocks * lines,
-                        at(index, start),
-                        at(sums, start * panel_rows),
-                    ),
-                )
+                pairs, totals = at(index, start), at(sums, start * panel_rows)
+                arguments = tile, count * lines, fetch, step, rows, blocks * lines, pairs, totals
+                _multiply(name, (halved, stop - start), arguments)
             first += count
 
     return panel
