@@ -1,0 +1,1 @@
+"""The CPU kernel beside transformers and llama.cpp. See `__main__`."""
