@@ -66,6 +66,7 @@ _OWN = {
     "kimi_linear": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 95},
     "longcat_flash": {"num_layers": 2},
+    "diffusion_gemma": {"vision_config": {"model_type": "gemma4_vision", "hidden_size": 64, "num_hidden_layers": 1}},
     "zaya": {"num_experts_per_tok": 1},
     "hunyuan_v1_moe": {"head_dim": 32},
     "nemotron_h": {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 1},

@@ -14,7 +14,7 @@ from nibblemoe.checkpoint.source import open_source
 from nibblemoe.checkpoint.write import quantize_checkpoint
 from nibblemoe.integrations.transformers.decode import stream_tokens
 from nibblemoe.integrations.transformers.linears import Fp8Linear
-from tests.checkpoint.builders import write
+from tests.checkpoint.builders import ENCODINGS, write
 from tests.integrations.transformers.builders import TOKENS, assert_close, families, logits, small_model, tensors_of
 
 # Each is unlike the fixtures in some way: native names, a wrapper with fused experts, converted dense weights.
@@ -75,14 +75,18 @@ def test_its_stream_is_what_generate_gives(model, traced_graphs):
     assert list(stream_tokens(model, TOKENS[0, :5].tolist(), max_new_tokens=10, stop=[])) == expected.tolist()
 
 
-@pytest.mark.parametrize("family", sorted(UNKNOWN_ACTIVATION & set(families()) & set(CHOSEN)))
+@pytest.mark.parametrize("family", ["step3p7", *sorted(UNKNOWN_ACTIVATION & set(CHOSEN))])
 def test_an_activation_that_we_lack_is_refused(family, tmp_path):
-    small_model(family).save_pretrained(tmp_path)
+    """Step clamps after its SiLU and not before, which at 7 differs by only 0.1%."""
+    if family not in families():
+        pytest.skip("is not on this transformers' experts interface")
+    small_model(family, **{"swiglu_limits": [7.0] * 4} if family == "step3p7" else {}).save_pretrained(tmp_path)
     with pytest.raises(nm.CheckpointError, match=r"config\.json: the activation of \w+ is none of those"):
         nm.load_model(tmp_path, quantize="mxfp4")
 
 
-def test_deepseek_v4_in_its_native_form(tmp_path):
+@pytest.mark.parametrize("converted", [False, True])
+def test_deepseek_v4_in_its_native_form_and_converted_to_nvfp4(converted, tmp_path):
     """No "model." in the names, int8 experts, block FP8 under power-of-two scales, and a draft layer."""
     model = small_model("deepseek_v4")
     model.save_pretrained(tmp_path)
@@ -92,7 +96,11 @@ def test_deepseek_v4_in_its_native_form(tmp_path):
         scale = name.replace(".weight", ".scale")
         if ".experts." in name:
             weight = nm.quantize(tensor, "mxfp4")
-            tensors |= {name: weight.codes.view(torch.int8), scale: weight.scales}
+            if converted:  # each block becomes two, with the same values
+                scales = (weight.scales.float() * 2**8).repeat_interleave(2, 1).to(torch.float8_e4m3fn)
+                weight = nm.Fp4Tensor(weight.codes, scales, 2**-8)
+            fields = ENCODINGS["modelopt_nvfp4" if converted else "deepseek_mxfp4"](weight)
+            tensors |= {name.replace(".weight", f".{field}"): values for field, values in fields.items()}
         elif re.search(r"attn\.w(q_a|q_b|kv|o_a|o_b)\.weight|shared_experts", name):
             grid = [math.ceil(size / 128) for size in tensor.shape]
             tensors[name] = (tensor * 2**7).to(torch.float8_e4m3fn)  # which holds these MXFP4 values exactly

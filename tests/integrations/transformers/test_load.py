@@ -185,7 +185,8 @@ def test_a_missing_transformers_is_named_with_the_remedy(monkeypatch):
 
 
 def test_quantising_on_load_takes_little_more_memory_than_the_packed_model(tmp_path):
-    sizes = {"hidden_size": 512, "moe_intermediate_size": 512, "num_experts": 64, "num_hidden_layers": 1}
+    """The model is large enough for the quantiser's fixed 8 MB of scratch not to decide it."""
+    sizes = {"hidden_size": 512, "moe_intermediate_size": 512, "num_experts": 64, "num_hidden_layers": 2}
     config = transformers.Qwen3MoeConfig(vocab_size=96, num_attention_heads=4, **sizes)
     with transformers.initialization.no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -193,7 +194,5 @@ def test_quantising_on_load_takes_little_more_memory_than_the_packed_model(tmp_p
         parameter.data.fill_(1)
     model.save_pretrained(tmp_path)
     size = sum(weight.nbytes * (9 / 32 if weight.ndim == 3 else 1) for weight in model.parameters())
-    # The libraries' code is paged in first.
     setup = f"nibblemoe.load_model({str(MODELS / 'ct_nvfp4_qwen3_moe')!r})"
-    setup += "; nibblemoe.quantize(torch.ones(64, 64, dtype=torch.bfloat16))"
     assert peak_growth(setup, f"nibblemoe.load_model({str(tmp_path)!r}, quantize='nvfp4')") < 1.3 * size

@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import nn
+from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
 
 from nibblemoe.checkpoint.config import Claim, ModelConfig, Quantization
 from nibblemoe.checkpoint.errors import CheckpointError
@@ -16,15 +18,13 @@ from nibblemoe.formats.activation import ACTIVATIONS, Activation
 from nibblemoe.layers.shard import refuse_partial
 from nibblemoe.reference.experts import _act, _gated
 
-_LLAMA4 = "Llama4TextExperts"  # takes E weighted copies of the tokens, and so is not on the experts interface
-
 
 class RoutedExperts(nn.Module):
     """Holds one layer's `Fp4Experts` as `packed`. Offloaded experts stay where they are when the model is moved."""
 
-    packed: nn.Module
+    packed: Any  # or a rank's share of one
 
-    def __init__(self, original: nn.Module):
+    def __init__(self, original: Any):
         super().__init__()
         self.offloaded = False
         self.num_experts = len(original.get_parameter("down_proj"))
@@ -55,13 +55,8 @@ class RoutedExperts(nn.Module):
         return self
 
 
-class Llama4Moe(nn.Module):
-    """Llama-4's block, with each token sent to its own experts only."""
-
-    def __init__(self, original: nn.Module):
-        super().__init__()
-        self.top_k, self.num_experts = original.top_k, original.num_experts
-        self.experts, self.router, self.shared_expert = original.experts, original.router, original.shared_expert
+class Llama4Moe(Llama4TextMoe):
+    """Sends each token to its own experts only. Llama-4's own block gives all of them a weighted copy."""
 
     def forward(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         x = hidden_states.flatten(0, -2)
@@ -71,10 +66,11 @@ class Llama4Moe(nn.Module):
 
 
 def find_experts(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules on transformers' experts interface, which gives them these attributes, and Llama-4's."""
     return {
         path: module
         for path, module in model.named_modules()
-        if (hasattr(module, "has_gate") and hasattr(module, "is_transposed")) or type(module).__name__ == _LLAMA4
+        if (hasattr(module, "has_gate") and hasattr(module, "is_transposed")) or isinstance(module, Llama4TextExperts)
     }
 
 
@@ -87,13 +83,13 @@ def replace_experts(model: nn.Module, path: str) -> None:
     """Put a `RoutedExperts`, as yet without weights, at `path`."""
     original, parent = model.get_submodule(path), path.rpartition(".")[0]
     model.set_submodule(path, RoutedExperts(original))
-    if type(original).__name__ == _LLAMA4:
-        model.set_submodule(parent, Llama4Moe(model.get_submodule(parent)))
+    if isinstance(original, Llama4TextExperts):
+        model.get_submodule(parent).__class__ = Llama4Moe
 
 
 def describe(module: nn.Module, settings: Quantization, where: str) -> ModelConfig:
     """The module's own account of its experts, which the tensors are then checked against."""
-    llama4 = type(module).__name__ == _LLAMA4
+    llama4 = isinstance(module, Llama4TextExperts)
     family = Family(
         gated=getattr(module, "has_gate", True),
         biased=getattr(module, "has_bias", False),
@@ -113,7 +109,7 @@ def describe(module: nn.Module, settings: Quantization, where: str) -> ModelConf
     return ModelConfig(type(module).__name__, family, activation, *sizes, settings.method, settings.refusal)
 
 
-def _identify_activation(module: nn.Module, family: Family) -> Activation | None:
+def _identify_activation(module: Any, family: Family) -> Activation | None:
     """By its values, since families name the same function and its clamp in many ways."""
     sizes = torch.logspace(-2, 4, 49, device="cpu")
     gate, up = torch.cartesian_prod(*[torch.cat([-sizes, sizes])] * 2).unbind(1)

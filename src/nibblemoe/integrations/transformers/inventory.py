@@ -92,7 +92,9 @@ def _assign_experts(
             continue
         config, names = describe(module, settings, files.source.where(CONFIG)), by_layer[index]
         if ".text_moe." in path:  # ERNIE-VL numbers its experts for images after those for text
-            inventory.skipped |= {name: TOWER for name in names if _expert_number(name) >= module.num_experts}
+            inventory.skipped |= {
+                name: TOWER for name in names if _expert_number(name) >= len(module.get_parameter("down_proj"))
+            }
             names = [name for name in names if name not in inventory.skipped]
         inventory.experts[path] = StoredExperts(config, _checked_layout(files, index, names, config), names)
     taken = {name for index in owners for name in by_layer[index]}
@@ -113,7 +115,7 @@ def _checked_layout(files: TensorFiles, index: int, names: list[str], config: Mo
 
 def _assign(inventory: Inventory, model: PreTrainedModel, namer: Namer, stored: dict[str, Stored]) -> list[Entry]:
     """Returns the tensors that have no place."""
-    unknown, keys = [], {}
+    unknown, keys = [], dict[str, str]()
     for key in sorted(stored, key=dot_natural_key):
         source, (name, pattern) = stored[key], namer(key)
         if name not in namer.wanted:

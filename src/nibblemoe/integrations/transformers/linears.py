@@ -19,13 +19,15 @@ from nibblemoe.layers.linear import Fp4Linear
 class QuantizedLinear(nn.Module):
     """Gives a quantised layer the `weight` that model code expects of any linear layer."""
 
-    in_features: int
-    out_features: int
     dtype: torch.dtype  # of the model, which the weights never take
 
     @property
     def weight(self) -> LazyWeight:
         return LazyWeight(self)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.buffers()).device
 
     def matrix(self) -> Fp4Tensor | Fp8Matrix:
         raise NotImplementedError
@@ -37,7 +39,7 @@ class QuantizedLinear(nn.Module):
 class LazyWeight:
     """Most model code asks a weight only for its dtype or device. Any other use dequantises it, for that use."""
 
-    def __init__(self, layer: QuantizedLinear):
+    def __init__(self, layer: Any):
         self._layer = layer
         self.dtype, self.device = layer.dtype, layer.device
         self.shape = torch.Size((layer.out_features, layer.in_features))
@@ -95,10 +97,6 @@ class Fp8Linear(QuantizedLinear):
         self.register_buffer("scales", weight.scales)
         self.register_buffer("bias", bias)
         self.register_buffer("input_scale", input_scale)
-
-    @property
-    def device(self) -> torch.device:
-        return self.codes.device
 
     def matrix(self) -> Fp8Matrix:
         return Fp8Matrix(self.codes.view(torch.float8_e4m3fn), self.scales, self.block)

@@ -70,19 +70,8 @@ def load(
     model = build_skeleton(source, dtype, attn_implementation)
     inventory = take_inventory(model, files, settings)
     packed = _packed_experts(inventory, options.quantize)
-    for path, stored in packed.items():
-        replace_experts(model, path)
-        model.get_submodule(path).packed = _Room(
-            0 if placement.experts_device else _packed_size(stored.layout, options.quantize)
-        )
-    for path, linear in inventory.linears.items():
-        model.set_submodule(path, _Room(linear.nbytes))
-    for twin, path in inventory.twins.items():
-        model.set_submodule(twin, model.get_submodule(path))
-    replaced = tuple(f"{path}." for path in (*inventory.experts, *inventory.twins, *inventory.linears))
-    for name, other in list(model.all_tied_weights_keys.items()):
-        if name.startswith(replaced) or other.startswith(replaced):
-            del model.all_tied_weights_keys[name]
+    sizes = {path: _packed_size(stored.layout, options.quantize) for path, stored in packed.items()}
+    _make_room(model, inventory, dict.fromkeys(packed, 0) if placement.experts_device else sizes)
 
     devices = placement.resolve(model)
     homes = {path: placement.experts_device or devices[path] for path in packed}
@@ -123,6 +112,21 @@ def _packed_size(layout: Layout, quantize: Format | None) -> int:
     assert format is not None
     weights = layout.experts * layout.hidden * layout.inner * (2 if layout.roles == ("up", "down") else 3)
     return weights // 2 + weights // format.block
+
+
+def _make_room(model: PreTrainedModel, inventory: Inventory, expert_sizes: dict[str, int]) -> None:
+    """Take out the modules whose weights stay quantised, and forget what transformers would tie them to."""
+    for path, size in expert_sizes.items():
+        replace_experts(model, path)
+        model.get_submodule(path).packed = _Room(size)
+    for path, linear in inventory.linears.items():
+        model.set_submodule(path, _Room(linear.nbytes))
+    for twin, path in inventory.twins.items():
+        model.set_submodule(twin, model.get_submodule(path))
+    replaced = tuple(f"{path}." for path in (*inventory.experts, *inventory.twins, *inventory.linears))
+    for name, other in list(model.all_tied_weights_keys.items()):
+        if name.startswith(replaced) or other.startswith(replaced):
+            del model.all_tied_weights_keys[name]
 
 
 def _load_dense(

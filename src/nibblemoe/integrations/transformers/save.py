@@ -15,7 +15,7 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from nibblemoe.checkpoint.dialects import BIAS, GPT_OSS
+from nibblemoe.checkpoint.dialects import BIAS, GPT_OSS, Dialect
 from nibblemoe.checkpoint.layout import Layout
 from nibblemoe.checkpoint.write import declare
 from nibblemoe.checkpoint.write.encoding import DIALECTS, MODELOPT, encode
@@ -132,8 +132,8 @@ def _stacks(path: str, experts: nn.Module) -> dict[str, Projection]:
     return _on_host(experts)
 
 
-def _fp4_fields(projection: Projection) -> Tensors:
-    fields = encode(projection.weight, DIALECTS[MODELOPT][projection.weight.format])
+def _fp4_fields(projection: Projection, dialect: Dialect | None = None) -> Tensors:
+    fields = encode(projection.weight, dialect or DIALECTS[MODELOPT][projection.weight.format])
     if projection.bias is not None:
         fields[BIAS] = projection.bias
     if projection.input_scale is not None and projection.input_scale > 0:
@@ -151,9 +151,7 @@ def _separate_experts(stacks: Mapping[str, Projection], spellings: Mapping[str, 
 
 
 def _gpt_oss_experts(stacks: Mapping[str, Projection]) -> Tensors:
-    gate, up, down = (
-        encode(stacks[role].weight, GPT_OSS) | {BIAS: stacks[role].bias} for role in ("gate", "up", "down")
-    )
+    gate, up, down = (_fp4_fields(stacks[role], GPT_OSS) for role in ("gate", "up", "down"))
     interleaved = {f"gate_up_proj_{field}": torch.stack([gate[field], up[field]], 2).flatten(1, 2) for field in gate}
     return interleaved | {f"down_proj_{field}": tensor for field, tensor in down.items()}
 

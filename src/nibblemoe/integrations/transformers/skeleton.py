@@ -86,8 +86,8 @@ def _language_model(config: PreTrainedConfig, where: str) -> tuple[type[PreTrain
             text.tie_word_embeddings = any(getattr(part, "tie_word_embeddings", False) for part in (config, text))
             return model_class, text
     for name in [_CLASSES.get(config.model_type, ""), *(config.architectures or ())]:
-        if getattr(model_class := getattr(transformers, name, None), "config_class", None) is type(config):
-            return model_class, config
+        if hasattr(transformers, name) and getattr(transformers, name).config_class is type(config):
+            return getattr(transformers, name), config
     raise CheckpointError(f"{where}: transformers has no language model for model_type {config.model_type!r}")
 
 

@@ -120,5 +120,5 @@ def _compile(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
 def _top_k(input: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     if input.shape[dim] > _LONGEST_FUSED_SORT:
         return input.topk(k, dim, largest, sorted)
-    ranked = input.sort(dim=dim, descending=largest, stable=True)
-    return torch.return_types.topk([part.narrow(dim, 0, k).contiguous() for part in ranked])
+    values, indices = input.sort(dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk((values.narrow(dim, 0, k).contiguous(), indices.narrow(dim, 0, k).contiguous()))
