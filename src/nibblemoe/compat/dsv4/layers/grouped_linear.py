@@ -39,7 +39,8 @@ class Nvfp4GroupedLinear:
 
     @_activation_global_scale.setter
     def _activation_global_scale(self, scale: torch.Tensor | float) -> None:
-        self._layer = Fp4GroupedLinear(**self._linear()._arguments() | {"input_scale": float(scale)})
+        weight = self._linear()._arguments()["weight"]
+        self._layer = Fp4GroupedLinear(weight, precision="w4a4", input_scale=float(scale))
 
     def set_bf16_weight(self, w: torch.Tensor) -> None:
         """Quantise [G, K, R] or [G R, K], with a global scale for each group."""

@@ -35,23 +35,24 @@ def schedule(gpu: Gpu, query: torch.Tensor, paged: Paged, out: torch.Tensor) -> 
     reach = min(capacity, paged.left + paged.right + 1)
     problem = plans.Problem(tokens, sequences, paged.offsets is not None, kv_heads, group, size, capacity, reach)
     plan = plans.choose(problem, gpu.arch, gpu.processors)
-    layout = Layout(kv_heads, group, size, block_size, *paged.keys.stride()[:3], plan.rows, plan.keys)
+    block_stride, head_stride, slot_stride, _ = paged.keys.stride()
+    layout = Layout(kv_heads, group, size, block_size, block_stride, head_stride, slot_stride, plan.rows, plan.keys)
     items = problem.items(plan.rows)
-    tensors = query, *paged[:5]
+    inputs = query, paged.keys, paged.values, paged.tables, paged.lengths, paged.offsets
     sizes = tokens, sequences, blocks, query.stride(0) // size, paged.tables.stride(0), capacity
     numbers = *sizes, paged.left, paged.right + 1, paged.scale * math.log2(math.e)
     if plan.wgmma:
         programs = min(items, gpu.processors)
         taken = (out.new_zeros if items > 2 * programs else out.new_empty)(1, dtype=torch.int32)
-        grid, arguments = (programs, 1, 1), (*tensors, out, *numbers, items, taken)
-        return [Launch(wgmma.wgmma_attend, grid, plan.warps, arguments, (layout, plan.stages), _INDICES)]
+        whole = *inputs, out, *numbers, items, taken
+        return [Launch(wgmma.wgmma_attend, (programs, 1, 1), plan.warps, whole, (layout, plan.stages), _INDICES)]
 
     parts, logs, merging = out, None, []
     if plan.splits > 1:
         parts = out.new_empty((tokens, heads, plan.splits, size), dtype=torch.float32)
         logs = parts.new_empty(parts.shape[:3])
         merging = [_merge(gpu, parts, logs, out)]
-    grid, arguments = (items, plan.splits, 1), (*tensors, parts, *numbers, logs, plan.filling)
+    grid, arguments = (items, plan.splits, 1), (*inputs, parts, *numbers, logs, plan.filling)
     return [Launch(split.attend, grid, plan.warps, arguments, (layout, gpu.chained), _INDICES, plan.stages), *merging]
 
 

@@ -51,8 +51,8 @@ def _announce(shared: gl.tuple, cursor: gl.tuple, parts: gl.tuple) -> None:
 
 @gluon.jit
 def _read(shared: gl.tuple, cursor: gl.tuple, PART: gl.constexpr) -> gl.tuple:
-    words: gl.constexpr = gl.int32, gl.int32, gl.int32, gl.int32
-    return gl.inline_asm_elementwise(_READ, "=r,=r,=r,=r,r", [_notice(shared, cursor, PART)], words, False, 1)
+    at = _notice(shared, cursor, PART)
+    return gl.inline_asm_elementwise(_READ, "=r,=r,=r,=r,r", [at], (gl.int32, gl.int32, gl.int32, gl.int32), False, 1)
 
 
 @gluon.jit
@@ -85,13 +85,14 @@ def _has_holes(span: gl.tuple, blocks: gl.tensor, L: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _copy_step(
-    cache: gl.tensor, span: gl.tuple, blocks: gl.tensor, start: gl.tensor, shared: gl.tuple, cursor: gl.tuple,
+    cache: gl.tensor, span: gl.tuple, blocks: gl.tensor, step: gl.tensor, shared: gl.tuple, cursor: gl.tuple,
     L: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     _, stages, control = shared
     key, column = axes(L.keys, L.size, token_copy_layout(stages.dtype))
-    block = tiles.block_ids(span, start + key, L)
-    source = cache + tiles.slot_offsets(block, start + key, L) + column
+    key += opaque(step) * L.keys
+    block = tiles.block_ids(span, key, L)
+    source = cache + tiles.slot_offsets(block, key, L) + column
     ring.wait_until_free(control, cursor)
     copy_async(stages.index(cursor[0]), source, tiles.exists(block, blocks))
     ring.fill(control, cursor)
@@ -104,6 +105,7 @@ def _copy_queries(
 ) -> gl.tuple:
     halves = shared[0]
     row, column = axes(64, L.size, token_copy_layout(halves.dtype))
+    row = opaque(row)
     for half in gl.static_range(2):
         source = query + tiles.row_offsets(tile, row + 64 * half, stride, L) * L.size + column
         copy_async(halves.index(2 * cursor[0] + half), source, row < tile[3] - 64 * half)
@@ -137,15 +139,15 @@ def feed(
         if tile[3] > 0:
             head = tile[0].to(gl.int64) * L.head_stride
             begin, last = steps(span, L)
-            cursor = _copy_step(keys + head, span, blocks, begin, shared, cursor, L)
+            cursor = _copy_step(keys + head, span, blocks, begin // L.keys, shared, cursor, L)
             holes, entry = _has_holes(span, blocks, L), span[0].to(gl.int64)
             address = entry.to(gl.int32), (entry >> 32).to(gl.int32)
             _announce(shared, query_cursor, (tile, address + span[1:], (window[0],) + window[3:] + (holes,)))
             query_cursor = _copy_queries(query, query_stride, tile, shared, query_cursor, L)
             for step in range(begin // L.keys, last // L.keys):
-                cursor = _copy_step(keys + head, span, blocks, (step + 1) * L.keys, shared, cursor, L)
-                cursor = _copy_step(values + head, span, blocks, step * L.keys, shared, cursor, L)
-            cursor = _copy_step(values + head, span, blocks, last, shared, cursor, L)
+                cursor = _copy_step(keys + head, span, blocks, step + 1, shared, cursor, L)
+                cursor = _copy_step(values + head, span, blocks, step, shared, cursor, L)
+            cursor = _copy_step(values + head, span, blocks, last // L.keys, shared, cursor, L)
         item = _next_item(item, items, taken)
     _announce(shared, query_cursor, ((zero, zero, zero, zero),))
     ring.fill(query_ring(shared), query_cursor)

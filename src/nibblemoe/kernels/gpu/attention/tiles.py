@@ -1,6 +1,6 @@
 """What both attention kernels do with a tile of rows: find it, find its keys, and keep a running softmax.
 
-Nothing here trusts an offset, a length or a block id. Scores are in units of log 2.
+Nothing here trusts an offset, a length or a block id. The softmax is in base 2, and `scale` includes that.
 """
 
 from dataclasses import dataclass

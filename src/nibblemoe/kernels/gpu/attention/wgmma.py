@@ -14,6 +14,8 @@ from nibblemoe.kernels.gpu.sort import barrier
 from nibblemoe.kernels.gpu.staging import axes, opaque, operand_layout, token_copy_layout, token_shared_layout
 from nibblemoe.kernels.gpu.wgmma import _exit
 
+_REGISTERS = gl.constexpr(224)  # of a multiplying thread, which leaves a copying one 56
+
 
 @gluon.constexpr_function
 def _sums_layout(columns: int) -> gl.NVMMADistributedLayout:
@@ -50,6 +52,7 @@ def _hide(scores: gl.tensor, work: gl.tuple, holes: gl.tensor, start: gl.tensor,
     """Most steps hide nothing, and skip all of this."""
     _, span, window, blocks = work
     row, key = axes(64, L.keys, _sums_layout(L.keys))
+    start = opaque(start)  # or each bound below becomes a counter of the loop, in a register of its own
     if start < window[3]:
         scores = tiles.hide(scores, work, row, key, start, True, L)
     if start + L.keys > window[4]:
@@ -57,7 +60,8 @@ def _hide(scores: gl.tensor, work: gl.tuple, holes: gl.tensor, start: gl.tensor,
     if holes:
         for at in range(start // L.block_size * L.block_size, start + L.keys, L.block_size):
             if not tiles.exists(tiles.block_ids(span, gl.maximum(at, span[1]), L), blocks):
-                inside = tiles.before(key, at - start + L.block_size) & ~tiles.before(key, at - start)
+                first = opaque(at - start)
+                inside = tiles.before(key, first + L.block_size) & ~tiles.before(key, first)
                 scores = gl.where(inside, float("-inf"), scores)
     return scores
 
@@ -122,6 +126,7 @@ def _multiply(
         rows.store(result.to(rows.dtype))  # through the queries' buffer, so that a lane stores 16 bytes at once
         barrier()
         row, column = axes(64, L.size, token_copy_layout(rows.dtype))
+        row = opaque(row)
         place = tiles.row_offsets(tile, row, L.kv_heads * L.group, L)
         gl.store(out + place * L.size + column, rows.load(token_copy_layout(rows.dtype)), row < tile[3])
         ring.release(feed.query_ring(shared), query_cursor)
@@ -140,7 +145,6 @@ def wgmma_attend(
     """`taken` is a counter, which must start at 0 if there are more than two items a program."""
     dtype: gl.constexpr = query.dtype.element_ty
     QUERY_STAGES: gl.constexpr = 1 if L.size == 256 else 2
-    REGISTERS: gl.constexpr = 224 if L.size == 256 else 216  # of a multiplying thread; a copying one has 56 or 72
     shared = (
         gl.allocate_shared_memory(dtype, [2 * QUERY_STAGES, 64, L.size], token_shared_layout(dtype)),
         gl.allocate_shared_memory(dtype, [STAGES, L.keys, L.size], token_shared_layout(dtype)),
@@ -155,5 +159,5 @@ def wgmma_attend(
             (_multiply, (out, scale, blocks, tables, left, ahead, shared, 1, L)),
         ],
         [4, 4],
-        [REGISTERS, REGISTERS],
+        [_REGISTERS, _REGISTERS],
     )
