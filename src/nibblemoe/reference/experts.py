@@ -78,10 +78,10 @@ class Stages:
                 rows, factor = self._to_fp4(rows * factor, expert, self.gate_input_scale, self.up_input_scale), 1
             up = self._project(rows, factor, self.up, self.up_bias, expert)
             if self.gate is None:
-                inner[token, slot] = _act(up, function)
+                inner[token, slot] = plain_activation(up, function)
             else:
                 gate = self._project(rows, factor, self.gate, self.gate_bias, expert)
-                inner[token, slot] = _gated(gate, up, function)
+                inner[token, slot] = gated_activation(gate, up, function)
         return inner.bfloat16() if self.precision == "w4a8" else inner  # as it is stored before it is rounded to FP8
 
     def outputs(self, inner: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -113,15 +113,15 @@ class Stages:
         return product * factor + (0 if bias is None else bias[expert].to(product))
 
 
-def _gated(gate: torch.Tensor, up: torch.Tensor, function: Activation) -> torch.Tensor:
+def gated_activation(gate: torch.Tensor, up: torch.Tensor, function: Activation) -> torch.Tensor:
     if function.limit is not None:
         gate, up = gate.clamp(max=function.limit), up.clamp(-function.limit, function.limit)
     if function.alpha is not None:
         return gate * torch.sigmoid(function.alpha * gate) * (up + 1)
-    return _act(gate, function) * up
+    return plain_activation(gate, function) * up
 
 
-def _act(values: torch.Tensor, function: Activation) -> torch.Tensor:
+def plain_activation(values: torch.Tensor, function: Activation) -> torch.Tensor:
     if function.name == "silu":
         return functional.silu(values)
     if function.name == "relu2":

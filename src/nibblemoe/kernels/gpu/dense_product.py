@@ -11,6 +11,7 @@ import triton.language as tl
 from nibblemoe.formats.activation import Activation
 from nibblemoe.kernels.gpu import chain
 from nibblemoe.kernels.gpu.activation import gated
+from nibblemoe.kernels.gpu.offsets import rising
 
 
 @dataclass(frozen=True)
@@ -33,16 +34,10 @@ class Matrices:
 
 
 @triton.jit
-def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b)
-
-
-@triton.jit
 def _load_bounds(offsets: tl.tensor, index: tl.tensor, experts: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """Offsets that never fall, with 0 before them and `rows` after them."""
     bounds = tl.load(offsets + index, (index >= 0) & (index <= experts), 0)
-    bounds = tl.where(index > experts, rows, tl.minimum(tl.maximum(bounds, 0), rows)).to(tl.int32)
-    return tl.associative_scan(bounds, 0, _larger)
+    return rising(tl.where(index > experts, rows, bounds), rows)
 
 
 @triton.jit

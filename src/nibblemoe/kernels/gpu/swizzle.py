@@ -7,6 +7,7 @@ import triton.language as tl
 from nibblemoe.formats.swizzle import padded_rows
 from nibblemoe.kernels.gpu import chain
 from nibblemoe.kernels.gpu.launch import Gpu, Launch, dense, run
+from nibblemoe.kernels.gpu.offsets import rising
 
 _WARPS = 4
 _COLUMNS = tl.constexpr(32)
@@ -47,31 +48,20 @@ def swizzle_tiles(
 
 
 @triton.jit
-def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b)
-
-
-@triton.jit
-def _bounds(offsets: tl.tensor, count: tl.tensor, rows: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
-    """The first `count` offsets, made rising and within the rows."""
-    given = tl.load(offsets + tl.arange(0, BINS), tl.arange(0, BINS) < count, 0)
-    return tl.associative_scan(tl.minimum(tl.maximum(given, 0), rows).to(tl.int32), 0, _larger)
-
-
-@triton.jit
 def assemble_tiles(
     plain: tl.tensor, offsets: tl.tensor, swizzled: tl.tensor, starts: tl.tensor, rows: tl.tensor, experts: tl.tensor,
     C: tl.constexpr, BINS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Every program finds its expert for itself. Those past the last expert write zeros."""
     chain.wait(CHAINED, LAST=True)
-    first = _bounds(offsets, experts, rows, BINS)
-    end = tl.maximum(_bounds(offsets + 1, experts, rows, BINS), first)
-    tiles = tl.where(tl.arange(0, BINS) < experts, (end - first + 127) // 128, 0)
+    expert = tl.arange(0, BINS)
+    first = rising(tl.load(offsets + expert, expert < experts, 0), rows)
+    end = tl.maximum(rising(tl.load(offsets + expert + 1, expert < experts, 0), rows), first)
+    tiles = tl.where(expert < experts, (end - first + 127) // 128, 0)
     after, tile = tl.cumsum(tiles, 0), tl.program_id(0)
     if (tile == 0) & (tl.program_id(1) == 0):
         tl.store(starts, 0)
-        tl.store(starts + 1 + tl.arange(0, BINS), after * 128, tl.arange(0, BINS) < experts)
+        tl.store(starts + 1 + expert, after * 128, expert < experts)
     own = (after - tiles <= tile) & (tile < after)
     row = tl.sum(tl.where(own, first + (tile - after + tiles) * 128, 0))
     left = tl.sum(tl.where(own, end, 0)) - row

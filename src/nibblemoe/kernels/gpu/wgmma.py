@@ -87,7 +87,7 @@ def _item(work: gl.tuple, turn: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _exit() -> None:
+def end_role() -> None:
     """Every role ends so. Returning to Gluon's dispatch loop would keep registers alive that the widest tile needs."""
     gl.inline_asm_elementwise("mov.u32 $0, 0; exit;", "=r", [], gl.int32, False, 1)
 
@@ -142,7 +142,7 @@ def _copy(
     ring.fill(control, cursor)
     async_copy.commit_group()
     async_copy.wait_group(0)
-    _exit()
+    end_role()
 
 
 @gluon.jit
@@ -251,7 +251,7 @@ def _multiply(
                 )  # fmt: skip
         turn += 1
         tile, factors = ring.announced(control, cursor, P.matrices)
-    _exit()
+    end_role()
 
 
 @gluon.jit

@@ -13,7 +13,7 @@ from nibblemoe.kernels.gpu import ring
 from nibblemoe.kernels.gpu.attention import tiles
 from nibblemoe.kernels.gpu.sort import barrier
 from nibblemoe.kernels.gpu.staging import axes, copy_async, opaque, token_copy_layout
-from nibblemoe.kernels.gpu.wgmma import _exit
+from nibblemoe.kernels.gpu.wgmma import end_role
 
 _EVERY_WARP = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])))
 _WRITE = gl.constexpr("""{
@@ -153,4 +153,4 @@ def feed(
     ring.fill(query_ring(shared), query_cursor)
     async_copy.commit_group()
     async_copy.wait_group(0)
-    _exit()
+    end_role()

@@ -12,7 +12,7 @@ from nibblemoe.kernels.gpu import chain, ring
 from nibblemoe.kernels.gpu.attention import feed, tiles
 from nibblemoe.kernels.gpu.sort import barrier
 from nibblemoe.kernels.gpu.staging import axes, opaque, operand_layout, token_copy_layout, token_shared_layout
-from nibblemoe.kernels.gpu.wgmma import _exit
+from nibblemoe.kernels.gpu.wgmma import end_role
 
 _REGISTERS = gl.constexpr(224)  # of a multiplying thread, which leaves a copying one 56
 
@@ -132,7 +132,7 @@ def _multiply(
         ring.release(feed.query_ring(shared), query_cursor)
         query_cursor = ring.advance(query_cursor, halves.shape[0] // 2)
         whole = feed.next_tile(shared, query_cursor)
-    _exit()
+    end_role()
 
 
 @gluon.jit
