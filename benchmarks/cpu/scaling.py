@@ -9,7 +9,7 @@ from benchmarks.cpu.harness import print_heading, print_row, seconds_in_turns
 from nibblemoe import Fp4Experts
 from nibblemoe.measure.inputs import Call, random_calls, random_weights
 from nibblemoe.measure.shapes import Shape
-from nibblemoe.measure.timing import mean_work
+from nibblemoe.measure.timing import Thunk, mean_work
 
 FEW, MANY = Shape(1024, 512, 100, 8), Shape(1024, 512, 1000, 8)  # 88 MB and ten times that
 STEPS = [((FEW, tokens), (MANY, tokens)) for tokens in (1, 1000)]
@@ -22,10 +22,13 @@ def run() -> list[str]:
     layers, missed = {shape: Fp4Experts(**random_weights(shape).arguments()) for shape in (FEW, MANY)}, []
     print_heading("Experts", "Tokens", "Time, ms", "Scratch, MB", "Work grows", "Time grows", "Scratch grows")
     for step in STEPS:
-        calls = [random_calls(shape, tokens, 64 if tokens < 100 else 2) for shape, tokens in step]
+        calls = [random_calls(shape, tokens, 60 if tokens < 100 else 10) for shape, tokens in step]
         sides = [(layers[shape], each) for (shape, _), each in zip(step, calls, strict=True)]
-        contenders = {str(i): [partial(layer, *call) for call in each] for i, (layer, each) in enumerate(sides)}
-        seconds = list(seconds_in_turns(contenders).values())
+        # A timed sample has as many tokens on either side, since a short one would more often miss an interruption.
+        repeats = step[1][1] // step[0][1]
+        samples = {"small": _samples(*sides[0], repeats), "large": _samples(*sides[1], 1)}
+        times = seconds_in_turns(samples)
+        seconds = times["small"] / repeats, times["large"]
         scratch = [scratch_bytes(layer, each[0]) for layer, each in sides]
         small, large = (mean_work(shape, each) for (shape, _), each in zip(step, calls, strict=True))
         growth = max(large.weight_bytes / small.weight_bytes, large.flop / small.flop)
@@ -36,6 +39,14 @@ def run() -> list[str]:
         if max(ratios) > _NOISE * growth:
             missed.append(f"cost in proportion to the work, with {sizes[0]} experts and {sizes[1]} tokens")
     return missed
+
+
+def _samples(layer: Fp4Experts, calls: list[Call], repeats: int) -> list[Thunk]:
+    def sample(start: int) -> None:
+        for call in calls[start : start + repeats]:
+            layer(*call)
+
+    return [partial(sample, start) for start in range(0, len(calls), repeats)]
 
 
 def scratch_bytes(layer: Fp4Experts, call: Call) -> int:

@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from nibblemoe.kernels.cpu.compiled import Kernel
     from nibblemoe.kernels.cpu.native import Compiled
 
-_SCRATCH_BYTES = 128 << 20
+_SCRATCH_BYTES, _SMALL_SCRATCH_BYTES = 128 << 20, 8 << 20  # the most for a part of a batch; too little to cut further
+_PAIRS_A_DECODE = 80  # of an expert: enough to hide its decoding, and nearly always one run
 _WORK_A_THREAD = 1 << 17  # fewer multiplications than this do not repay waking a thread
 _TASKS_A_THREAD = 4  # so that a thread that is held up leaves its share to the others
 _CPU = torch.device("cpu")
@@ -38,7 +39,7 @@ def run_experts(
         batch = _Batch(kernel, layer.experts, ids, weights)
         return batch.second_product(second, down, batch.first_product(first, up, x))
 
-    return _in_parts(run, _token_floats(layer, ids.shape[1]), x.dtype, x, ids, weights)
+    return _in_parts(run, _expert_parts(layer, *ids.shape), x.dtype, x, ids, weights)
 
 
 def activations(
@@ -50,7 +51,7 @@ def activations(
         inner = inner.bfloat16() if layer.precision == "w4a8" else inner
         return inner.where(((ids >= 0) & (ids < layer.experts))[..., None], 0)
 
-    return _in_parts(run, _token_floats(layer, ids.shape[1]), torch.float32, x, ids, weights)
+    return _in_parts(run, _expert_parts(layer, *ids.shape), torch.float32, x, ids, weights)
 
 
 def run_linear(kernel: Kernel, layer: LinearSpec, x: torch.Tensor, packed: Packed) -> torch.Tensor:
@@ -61,7 +62,8 @@ def run_linear(kernel: Kernel, layer: LinearSpec, x: torch.Tensor, packed: Packe
         out = _Batch(kernel, layer.groups, ids).first_product(linear_stage(layer), packed, x.flatten(0, 1))
         return out.view(len(x), layer.groups, layer.rows)
 
-    return _in_parts(run, layer.groups * (2 * layer.columns + layer.rows), x.dtype, x)
+    scratch_bytes = 4 * len(x) * layer.groups * (2 * layer.columns + layer.rows)
+    return _in_parts(run, _parts(scratch_bytes, len(x)), x.dtype, x)
 
 
 def run_row(kernel: Compiled, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -79,18 +81,22 @@ def _threads_for(multiplications: int, most: int) -> int:
     return max(1, min(most, multiplications // _WORK_A_THREAD))
 
 
-def _token_floats(layer: LayerSpec, top_k: int) -> int:
-    return 2 * layer.hidden + top_k * (layer.inner + (layer.precision != "w4a16") * layer.hidden)
+def _expert_parts(layer: LayerSpec, tokens: int, top_k: int) -> int:
+    floats = 2 * layer.hidden + top_k * (layer.inner + (layer.precision != "w4a16") * layer.hidden)
+    return _parts(4 * tokens * floats, tokens * top_k // layer.routed_experts)
 
 
-def _in_parts(
-    run: Callable[..., torch.Tensor], token_floats: int, dtype: torch.dtype, *given: torch.Tensor
-) -> torch.Tensor:
-    """`run` on as many tokens at a time as the scratch memory allows."""
-    tokens, most = given[0].shape[0], max(1, _SCRATCH_BYTES // (4 * token_floats))
-    if tokens <= most:
+def _parts(scratch_bytes: int, expert_pairs: int) -> int:
+    """Small parts keep their scratch in the caches, but each one decodes the weights again."""
+    small = min(scratch_bytes // _SMALL_SCRATCH_BYTES, expert_pairs // _PAIRS_A_DECODE)
+    return max(1, small, math.ceil(scratch_bytes / _SCRATCH_BYTES))
+
+
+def _in_parts(run: Callable[..., torch.Tensor], parts: int, dtype: torch.dtype, *given: torch.Tensor) -> torch.Tensor:
+    if parts == 1:
         return run(*given).to(dtype)
-    step, out = math.ceil(tokens / math.ceil(tokens / most)), None
+    tokens, out = len(given[0]), None
+    step = math.ceil(tokens / parts)
     for start in range(0, tokens, step):
         part = run(*(tensor[start : start + step] for tensor in given))
         out = part.new_empty((tokens, *part.shape[1:]), dtype=dtype) if out is None else out
