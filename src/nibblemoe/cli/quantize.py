@@ -82,7 +82,7 @@ def _describe(source: Folder) -> ModelConfig:
     where, modules = source.where(CONFIG), list(find_experts(model).values())
     if not modules:
         raise CheckpointError(f"{where}: a {type(model).__name__} has no routed experts that can be quantised")
-    return describe(modules[0], model.config.model_type, read_quantization(source), where)
+    return describe(modules[0], read_quantization(source), where)
 
 
 def _text(summary: Summary, seconds: float) -> str:
