@@ -58,19 +58,40 @@ def test_with_batch_invariance_neither_the_batch_nor_its_parts_change_a_bit(inst
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("size", [1.0, 2.0**-54, 2.0**-100, 2.0**-130])
-def test_instruction_sets_agree_even_where_bfloat16_products_would_flush(monkeypatch, format, size):
+@pytest.mark.parametrize("tokens", [1, 2, 3, 20])
+def test_instruction_sets_agree_even_where_bfloat16_products_would_flush(monkeypatch, format, size, tokens):
     """Of tokens or of weights that are all of one size. Only the portable version may lack a fused multiply-add."""
     names = [name for name in INSTRUCTION_SETS if name != "portable" and choice.can_run(name)]
     if len(names) < 2:
         pytest.skip("needs a processor with AVX-512")
     generator = torch.Generator().manual_seed(0)
-    x, codes = torch.randn(20, 320, generator=generator), torch.randint(16, (80, 320), generator=generator)
+    x, codes = torch.randn(tokens, 320, generator=generator), torch.randint(16, (80, 320), generator=generator)
     for token_size, weight_size in (size, 2.0**-30), (2.0**-30, size), (size, 1.0), (1.0, size):
         layer, outputs = Fp4Linear(fp4(codes, global_scale=0.7 * weight_size, format=format)), []
         for name in names:
             monkeypatch.setenv(choice.SWITCH, name)
             outputs.append(layer((x * token_size).bfloat16()))
         assert all(same_bits(out, outputs[0]) for out in outputs)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("tokens", [1, 2, 3, 20])
+def test_every_loop_adds_the_columns_in_one_order(instructions, format, tokens):
+    """A sum starts at 2^30, and a later column takes that away. The ones that are added in between are lost."""
+    order = [8 * word + column for word in range(2) for column in (4, 0, 5, 1, 6, 2, 7, 3)]
+    layer = Fp4Linear(fp4(torch.full((16, 32), 2), format=format))
+    for place in range(1, 16):
+        x = torch.zeros(tokens, 32, dtype=torch.bfloat16)
+        x[:, :16], x[:, order[0]], x[:, order[place]] = 1, 2.0**30, -(2.0**30)
+        assert (layer(x) == 15 - place).all(), place
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("tokens", [1, 2, 3, 96])
+def test_each_bfloat16_value_meets_its_own_column(instructions, format, tokens):
+    weight = fp4(torch.randint(16, (80, 96), generator=torch.Generator().manual_seed(0)), format=format)
+    layer, rows = Fp4Linear(weight), torch.eye(96, dtype=torch.bfloat16).split(tokens)
+    assert torch.equal(torch.cat([layer(x) for x in rows]).T.float(), weight.dequantize())
 
 
 @pytest.mark.parametrize("format", FORMATS)

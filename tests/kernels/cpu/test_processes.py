@@ -52,8 +52,8 @@ def finish(process):
 @pytest.mark.parametrize(
     ("features", "name"),
     [
-        ("avx2 fma f16c avx512f avx512bf16 sse4a", "avx512_bf16"),
-        ("avx2 fma f16c avx512f avx512bf16", "avx512"),
+        ("avx2 fma f16c avx512f avx512bw avx512bf16 sse4a", "avx512_bf16"),
+        ("avx2 fma f16c avx512f avx512bw avx512bf16", "avx512"),
         ("avx2 fma f16c sse4a", "avx2"),
         ("avx2", "portable"),
         ("neon", "portable"),

@@ -22,7 +22,7 @@ class Kernel:
         if precision != "w4a16":
             self.round_rows = _shared(operands.round_rows)
         elif variant.bfloat16:
-            self.has_tiny_value = _shared(operands.has_tiny_value)
+            self.pair_up = _shared(operands.pair_up)
         if variant.fp8:
             self.survey = _shared(operands.survey)
 

@@ -143,12 +143,7 @@ class _Batch:
             self._round(stage, packed, rows, self._slot_tokens, rounded, jobs.FP8)
             self._multiply(stage, packed, self._run_count, rounded, self._slot_pairs, out)
         elif x.dtype == torch.bfloat16:
-            halved = (
-                kernel.variant.bfloat16
-                and self._pairs > self._run_count
-                and not kernel.has_tiny_value.call(jobs.pack(jobs.Scan(x.data_ptr(), x.numel())))
-            )
-            self._multiply(stage, packed, self._run_count, rows, self._slot_tokens, out, True, x if halved else None)
+            self._multiply(stage, packed, self._run_count, rows, self._slot_tokens, out, True, self._paired(x))
         else:
             self._multiply(stage, packed, self._run_count, rows, self._slot_tokens, out)
         return out
@@ -161,6 +156,14 @@ class _Batch:
         out = _allocate(torch.float32, self._tokens, stage.geometry.rows)
         self._multiply(stage, packed, 1, inner, self._slot_pairs, out)
         return out
+
+    def _paired(self, x: torch.Tensor) -> torch.Tensor | None:
+        """For the bfloat16 instruction, if there is one and it can take these values."""
+        if not self._kernel.variant.bfloat16:
+            return None
+        pairs = _allocate(torch.bfloat16, *x.shape)
+        usable = self._kernel.pair_up.call(jobs.pack(jobs.Pairing(x.data_ptr(), x.numel(), pairs.data_ptr())))
+        return pairs if usable else None
 
     def _multiply(
         self, stage: Stage, packed: Packed, tasks_a_part: int, rows: torch.Tensor, slot_inputs: int, out: torch.Tensor,

@@ -23,7 +23,7 @@ class InstructionSet:
 INSTRUCTION_SETS = {
     each.name: each
     for each in (
-        InstructionSet("avx512_bf16", frozenset({"avx512f", "avx512bf16"}), 16, 4, streamed=4, group=6),
+        InstructionSet("avx512_bf16", frozenset({"avx512f", "avx512bw", "avx512bf16"}), 16, 4, streamed=4, group=6),
         InstructionSet("avx512", frozenset({"avx512f"}), 16, 4, streamed=4, group=6),
         InstructionSet("avx2", frozenset({"avx2", "fma", "f16c"}), 8, 2, streamed=3, group=6),
         InstructionSet("portable", frozenset(), 8, 2, streamed=2, group=4),
@@ -51,7 +51,7 @@ class Variant:
 
     @property
     def bfloat16(self) -> bool:
-        """Tiles can be multiplied in bfloat16."""
+        """Tokens in bfloat16 can be multiplied as they are, two values at a time."""
         return "avx512bf16" in self.instructions.features and not self.fp8
 
     @property

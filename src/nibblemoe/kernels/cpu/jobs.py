@@ -84,7 +84,7 @@ class Multiplication(NamedTuple):
     slot_inputs: Longs  # each slot's row of `inputs`
     outputs: Floats
     factor_last: int  # the factor's mantissa multiplies the sums, which leaves weights that bfloat16 holds
-    bfloat16_inputs: Floats  # `inputs` again, two values in each float's place
+    bfloat16_inputs: Floats  # `inputs` again, from a pairing
 
 
 class Rounding(NamedTuple):
@@ -121,11 +121,12 @@ class Survey(NamedTuple):
     units: Doubles  # [runs, matrices], the result
 
 
-class Scan(NamedTuple):
-    """The search for a value too small for the bfloat16 instruction."""
+class Pairing(NamedTuple):
+    """Tokens in the order in which the bfloat16 instruction takes them."""
 
-    values: Shorts  # bfloat16
+    values: Shorts  # bfloat16, like the result
     size: int
+    pairs: Shorts
 
 
 class Dense(NamedTuple):

@@ -4,9 +4,12 @@
     decode:    decode some columns into a tile that fits the first-level cache
     multiply:  multiply that tile by a group of tokens
 
-Each adds a row's products one at a time, in the order 1, 0, 3, 2, ... of their columns, which is the order of the
-bfloat16 instruction. So a sum has the same bits whichever loop made it, and whatever other tokens were there.
-The exception is a stream `by_block`, which saves a multiplication for each weight by scaling each block's sum.
+Each adds a row's products one at a time, in `_ORDER` within each word's columns. That is the order of the
+bfloat16 instruction, on codes from the word's two halves. So a sum has the same bits whichever loop made it, and
+whatever other tokens were there. The exception is a stream `by_block`, which saves a multiplication for each weight by
+scaling each block's sum.
+
+In bfloat16, a token's values are paired in the same way, and each pair takes one float32's place.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,11 +21,12 @@ from numba.core import cgutils
 
 from nibblemoe.kernels.cpu.instructions import Variant
 from nibblemoe.kernels.cpu.jobs import SMALLEST_BFLOAT16_OPERAND
-from nibblemoe.kernels.cpu.layout import STRIP_ROWS, block_bytes
+from nibblemoe.kernels.cpu.layout import STRIP_ROWS, WORD_CODES, block_bytes
 from nibblemoe.kernels.cpu.vectors import FLOAT, LONG, SIGN, Vectors
 
 _CACHE_LINE = 64
-_PREFETCH_BYTES = 9 << 10  # how far a stream asks ahead; the best of those tried on Zen 5
+_HALF_WORD = WORD_CODES // 2
+_ORDER = 4, 0, 5, 1, 6, 2, 7, 3
 
 
 class Loops:
@@ -35,23 +39,25 @@ class Loops:
         self._first_rows = range(0, self._panel_rows, variant.instructions.lanes)  # of each vector
 
     def stream(
-        self, by_block: bool, tokens: int, weights: ir.Value, strips: ir.Value, blocks: ir.Value, unit: ir.Value,
-        ahead: ir.Value, rows: ir.Value, index: ir.Value, sums: ir.Value,
+        self, by_block: bool, bfloat16: bool, tokens: int, weights: ir.Value, strips: ir.Value, blocks: ir.Value,
+        unit: ir.Value, ahead: ir.Value, rows: ir.Value, index: ir.Value, sums: ir.Value,
     ) -> None:  # fmt: skip
-        builder, vectors, format = self._builder, self._vectors, self._variant.format
-        inputs = self._inputs(tokens, rows, index, builder.mul(blocks, LONG(format.block)))
+        """Only a stream `by_block` can be in bfloat16."""
+        builder, vectors, lines = self._builder, self._vectors, LONG(self._variant.format.block >> bfloat16)
+        inputs = self._inputs(tokens, rows, index, builder.mul(blocks, lines))
         with self._sums(tokens, sums, resume=False) as totals, cgutils.for_range(builder, blocks) as loop:
-            self._prefetch(weights, strips, blocks, loop.index, ahead)
+            self._prefetch(ahead, loop.index)
             places = self._places(weights, strips, blocks, loop.index)
-            here = [vectors.at(row, builder.mul(loop.index, LONG(format.block))) for row in inputs]
+            here = [vectors.at(row, builder.mul(loop.index, lines)) for row in inputs]
             scales = self._scales(places, unit)
             if not by_block:
                 for column, values in self._weights(places, scales):
                     self._add(vectors.multiply_add, values, here, column, totals)
             else:
                 parts = self._variables(tokens)
-                for column, values in self._codes(places):
-                    self._add(vectors.multiply_add, values, here, column, parts)
+                add, codes = (vectors.dot_add, self._code_pairs) if bfloat16 else (vectors.multiply_add, self._codes)
+                for line, values in codes(places):
+                    self._add(add, values, here, line, parts)
                 for part, scale, total in zip(chain(*parts), scales * tokens, chain(*totals), strict=True):
                     builder.store(vectors.multiply_add(builder.load(part), scale, builder.load(total)), total)
 
@@ -88,23 +94,22 @@ class Loops:
         self, bfloat16: bool, tokens: int, tile: ir.Value, lines: ir.Value, ahead: ir.Value, ahead_step: ir.Value,
         rows: ir.Value, width: ir.Value, index: ir.Value, sums: ir.Value,
     ) -> None:  # fmt: skip
-        """Add to `sums`. In bfloat16, `rows` too holds two columns in each float32's place."""
+        """Add to `sums`."""
         builder, vectors = self._builder, self._vectors
         inputs = self._inputs(tokens, rows, index, width)
+        add, order = (vectors.dot_add, range(_HALF_WORD)) if bfloat16 else (vectors.multiply_add, _ORDER)
         with (
             self._sums(tokens, sums, resume=True) as totals,
-            cgutils.for_range_slice(builder, LONG(0), lines, LONG(2)) as (line, _),
+            cgutils.for_range_slice(builder, LONG(0), lines, LONG(len(order))) as (line, _),
         ):
-            vectors.prefetch(ahead, builder.mul(line, ahead_step), level=2)
             source = vectors.at(tile, builder.mul(line, LONG(self._panel_rows)))
             here = [vectors.at(row, line) for row in inputs]
-            for step in range(2):
+            for step, column in enumerate(order):
+                if step % 2 == 0:
+                    vectors.prefetch(ahead, builder.mul(builder.add(line, LONG(step)), ahead_step))
                 start = step * self._panel_rows
                 values = [vectors.load(vectors.floats, source, start + row) for row in self._first_rows]
-                if bfloat16:
-                    self._add(vectors.dot_add, values, here, step, totals)
-                else:
-                    self._add(vectors.multiply_add, values, here, step ^ 1, totals)
+                self._add(add, values, here, column, totals)
 
     def _inputs(self, tokens: int, rows: ir.Value, index: ir.Value, width: ir.Value) -> list[ir.Value]:
         vectors = self._vectors
@@ -118,17 +123,12 @@ class Loops:
         held = [builder.select(builder.icmp_signed("<", strip, strips), strip, LONG(0)) for strip in wanted]
         return [self._vectors.at(start, builder.mul(strip, builder.mul(blocks, size))) for strip in held]
 
-    def _prefetch(
-        self, weights: ir.Value, strips: ir.Value, blocks: ir.Value, block: ir.Value, ahead: ir.Value
-    ) -> None:
-        """A later block of each strip, which near the end is one of the panel `ahead`."""
-        builder, size = self._builder, block_bytes(self._variant.format)
-        later = builder.add(block, LONG(_PREFETCH_BYTES * STRIP_ROWS // (size * self._panel_rows)))
-        past = builder.icmp_signed(">=", later, blocks)
-        panel, later = builder.select(past, ahead, weights), builder.select(past, builder.sub(later, blocks), later)
-        for place in self._places(panel, strips, blocks, later)[:: STRIP_ROWS // self._vectors.lanes]:
-            for line in range(0, size, _CACHE_LINE):
-                self._vectors.prefetch(place, line, level=1)
+    def _prefetch(self, panel: ir.Value, block: ir.Value) -> None:
+        """One block's share of a panel, in the order of its bytes: memory delivers one run faster than several."""
+        share = block_bytes(self._variant.format) * self._panel_rows // STRIP_ROWS
+        place = self._vectors.at(panel, self._builder.mul(block, LONG(share)))
+        for line in range(0, share, _CACHE_LINE):
+            self._vectors.prefetch(place, line)
 
     def _scales(self, places: Sequence[ir.Value], unit: ir.Value) -> list[ir.Value]:
         """The block's scales times `unit`, a float64."""
@@ -146,18 +146,27 @@ class Loops:
 
     def _codes(self, places: Sequence[ir.Value]) -> Iterator[tuple[int, list[ir.Value]]]:
         """Each column of a block and the values of its codes, in the order of the sums."""
-        vectors = self._vectors
-        for byte in range(self._variant.format.block // 2):
-            # Loading again a byte further on is cheaper than a shift. The block's scales keep such a load inside it.
-            words = [
-                vectors.load(vectors.ints, place, 4 * (byte // 4 * STRIP_ROWS + row % STRIP_ROWS) + byte % 4)
-                for place, row in zip(places, self._first_rows, strict=True)
-            ]
-            for nibble in 1, 0:
-                yield 2 * byte + nibble, [vectors.code_values(each, nibble) for each in words]
+        for word in range(self._variant.format.block // WORD_CODES):
+            for position in _ORDER:
+                words = self._words(places, word, position // 2)
+                yield WORD_CODES * word + position, [self._vectors.code_values(each, position % 2) for each in words]
+
+    def _code_pairs(self, places: Sequence[ir.Value]) -> Iterator[tuple[int, list[ir.Value]]]:
+        """Each pair of columns, and the values of its codes in bfloat16."""
+        for word in range(self._variant.format.block // WORD_CODES):
+            for position in range(_HALF_WORD):
+                words = self._words(places, word, position // 2)
+                yield _HALF_WORD * word + position, [self._vectors.code_pairs(each, position % 2) for each in words]
+
+    def _words(self, places: Sequence[ir.Value], word: int, byte: int) -> list[ir.Value]:
+        """From that byte on, which is cheaper than a shift. The block's scales keep such a load inside it."""
+        return [
+            self._vectors.load(self._vectors.ints, place, 4 * (word * STRIP_ROWS + row % STRIP_ROWS) + byte)
+            for place, row in zip(places, self._first_rows, strict=True)
+        ]
 
     def _weights(self, places: Sequence[ir.Value], scales: Sequence[ir.Value]) -> Iterator[tuple[int, list[ir.Value]]]:
-        """The same, times the scales."""
+        """`_codes` times the scales."""
         for column, codes in self._codes(places):
             values = list(map(self._builder.fmul, codes, scales))
             yield column, list(map(self._vectors.round_to_e4m3, values)) if self._variant.fp8 else values

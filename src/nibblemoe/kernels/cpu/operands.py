@@ -1,10 +1,18 @@
-"""What is done to a product's operands first: the rounding of w4a8 and w4a4, and the scans that it depends on."""
+"""What is done to a product's operands first: pairing bfloat16 tokens, and the rounding of w4a8 and w4a4."""
 
 import numpy as np
 
 from nibblemoe.formats import NVFP4
 from nibblemoe.formats.rounding import CODE_MAX, E4M3_MAX, E4M3_MIN, E8M0_MAX_BYTE
-from nibblemoe.kernels.cpu.jobs import FP4, FP8_FROM_BFLOAT16, SMALLEST_BFLOAT16_OPERAND, Floats, Rounding, Scan, Survey
+from nibblemoe.kernels.cpu.jobs import (
+    FP4,
+    FP8_FROM_BFLOAT16,
+    SMALLEST_BFLOAT16_OPERAND,
+    Floats,
+    Pairing,
+    Rounding,
+    Survey,
+)
 from nibblemoe.kernels.cpu.layout import STRIP_ROWS, WORD_CODES
 from nibblemoe.kernels.cpu.native import as_words, at, inner, take_task
 
@@ -13,11 +21,15 @@ _INF, _NAN = 0xFF << 23, 0x1FF << 22
 _SMALLEST_BITS = int(np.float32(SMALLEST_BFLOAT16_OPERAND).view(np.int32)) >> 16
 
 
-def has_tiny_value(address: list[Scan]) -> int:
-    job, found = address[0], 0
+def pair_up(address: list[Pairing]) -> int:
+    """Put column i + 4 of each word after column i. Returns 0 if a value is too small for the bfloat16 instruction."""
+    job, tiny = address[0], 0
+    for start in range(0, job.size, WORD_CODES):
+        for i in range(WORD_CODES):
+            job.pairs[start + i] = job.values[start + i // 2 + i % 2 * (WORD_CODES // 2)]
     for i in range(job.size):
-        found |= int(np.uint16((job.values[i] & 0x7FFF) - 1) < np.uint16(_SMALLEST_BITS - 1))  # 0 wraps around
-    return found
+        tiny |= int(np.uint16((job.values[i] & 0x7FFF) - 1) < np.uint16(_SMALLEST_BITS - 1))  # 0 wraps around
+    return 1 - tiny
 
 
 def survey(thread: int, end: int, address: list[Survey]) -> None:

@@ -30,15 +30,17 @@ def product(variant: Variant) -> Callable[..., None]:
         by_block: int, index: Longs, tokens: int, tile: Floats, sums: Floats,
     ) -> None:  # fmt: skip
         """sums [tokens, panel rows] = inputs[index] times the weights times `unit`. `ahead` is the next panel."""
+        halved = has_bfloat16 and present(bfloat16_inputs)  # whether to multiply in bfloat16
         if tokens <= streamed:
             quick = by_block != 0 and tokens <= by_block_tokens
             while True:
-                _stream(name, (quick, tokens), (weights, strips, blocks, unit, ahead, inputs, index, sums))
+                halved &= quick
+                rows = bfloat16_inputs if halved else inputs
+                _stream(name, (quick, halved, tokens), (weights, strips, blocks, unit, ahead, rows, index, sums))
                 if not quick or _finite(sums, tokens * panel_rows):
                     return
                 quick = False  # a block's sum can overflow before a small scale has brought it back
-        groups = (tokens + group - 1) // group
-        halved, first = has_bfloat16 and present(bfloat16_inputs), 0  # whether tiles are bfloat16; the next block
+        groups, first = (tokens + group - 1) // group, 0  # `first` is the next block
         while first < blocks:
             if first == 0:
                 for place in range(tokens * panel_rows):
@@ -90,9 +92,9 @@ def _intrinsic(loop: Callable[..., Any], cases: Callable[[Variant], Iterable[tup
     return intrinsic(prefer_literal=True)(typed)
 
 
-def _streams(variant: Variant) -> list[tuple[bool, int]]:
-    most = {False: variant.instructions.streamed, True: variant.by_block_tokens}
-    return [(by_block, tokens) for by_block in most for tokens in range(1, most[by_block] + 1)]
+def _streams(variant: Variant) -> list[tuple[bool, bool, int]]:
+    ordered = [(False, False, tokens + 1) for tokens in range(variant.instructions.streamed)]
+    return [*ordered, *itertools.product([True], _halvings(variant), range(1, variant.by_block_tokens + 1))]
 
 
 def _halvings(variant: Variant) -> list[bool]:

@@ -1,8 +1,9 @@
 """Vector arithmetic as LLVM instructions: codes and scale bytes to float32, and multiply-adds.
 
-Only `code_values` and `dot_add` name a processor's instructions. LLVM translates the rest for any processor.
+Only `code_values`, `code_pairs` and `dot_add` name a processor's instructions. LLVM translates the rest for any other.
 """
 
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
@@ -12,6 +13,7 @@ from nibblemoe.kernels.cpu.instructions import InstructionSet
 
 BYTE, INT, LONG, FLOAT = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 SIGN, EXPONENT = 1 << 31, 0xFF << 23
+_CODE_VALUES = [*MAGNITUDES, *(-value for value in MAGNITUDES)]
 
 
 class Vectors:
@@ -31,9 +33,9 @@ class Vectors:
     def store(self, value: ir.Value, base: ir.Value, offset: ir.Value | int) -> None:
         self.builder.store(value, self.builder.bitcast(self.at(base, offset), value.type.as_pointer()), align=1)
 
-    def prefetch(self, base: ir.Value, offset: ir.Value | int, level: int) -> None:
-        """Into the cache of that level. It is only a hint, which no address can make fail."""
-        self._call("llvm.prefetch.p0", ir.VoidType(), self.at(base, offset), INT(0), INT(4 - level), INT(1))
+    def prefetch(self, base: ir.Value, offset: ir.Value | int) -> None:
+        """Into the second-level cache. It is only a hint, which no address can make fail."""
+        self._call("llvm.prefetch.p0", ir.VoidType(), self.at(base, offset), INT(0), INT(2), INT(1))
 
     def spread(self, value: ir.Value) -> ir.Value:
         vector = self.builder.insert_element(ir.VectorType(value.type, self.lanes)(ir.Undefined), value, INT(0))
@@ -55,14 +57,20 @@ class Vectors:
         builder = self.builder
         codes = builder.lshr(words, self.ints(4 * position))  # a look-up ignores the bits above its index
         if self.name.startswith("avx512"):
-            table = self.floats([*MAGNITUDES, *(-value for value in MAGNITUDES)])
-            return self._call("llvm.x86.avx512.permvar.sf.512", self.floats, table, codes)
+            return self._call("llvm.x86.avx512.permvar.sf.512", self.floats, self.floats(_CODE_VALUES), codes)
         if self.name == "avx2":
             # The table has no room for the sign. So the whole code is xored in, and the table cancels its low bits.
             table = builder.xor(self.bits(self.floats(list(MAGNITUDES))), self.ints([i << 28 for i in range(8)]))
             found = self._call("llvm.x86.avx2.permps", self.floats, self.values(table), codes)
             return self.values(builder.xor(self.bits(found), builder.shl(codes, self.ints(28))))
         return self._small_floats(codes, exponent_bits=2, mantissa_bits=1)
+
+    def code_pairs(self, words: ir.Value, position: int) -> ir.Value:
+        """The code at `position` of each half of each word, as bfloat16."""
+        shorts = ir.VectorType(ir.IntType(16), 2 * self.lanes)
+        codes = self.builder.bitcast(self.builder.lshr(words, self.ints(4 * position)), shorts)
+        table = np.array(2 * _CODE_VALUES, np.float32).view(np.int32) >> 16  # twice, as the index has five bits
+        return self._call("llvm.x86.avx512.permvar.hi.512", shorts, shorts(table.tolist()), codes)
 
     def scale_values(self, scale_bytes: ir.Value, format: Format) -> ir.Value:
         builder = self.builder
