@@ -4,10 +4,10 @@
     decode:    decode some columns into a tile that fits the first-level cache
     multiply:  multiply that tile by a group of tokens
 
-Each adds a row's products one at a time, in `_ORDER` within each word's columns. That is the order of the
-bfloat16 instruction, on codes from the word's two halves. So a sum has the same bits whichever loop made it, and
-whatever other tokens were there. The exception is a stream `by_block`, which saves a multiplication for each weight by
-scaling each block's sum.
+Each adds a row's products one at a time, in `_ORDER` within each word's columns. That is the order of the bfloat16
+instruction, on codes from the word's two halves. So a sum has the same bits whichever loop made it, and whatever other
+tokens were there. The exception is a stream `by_block`, which saves a multiplication for each weight by scaling each
+block's sum.
 
 In bfloat16, a token's values are paired in the same way, and each pair takes one float32's place.
 """
