@@ -33,6 +33,17 @@ def multiply(weights, scales, x, x_scales, sums):
     return tl.dot(_values(weights, scales), _values(x.trans(), x_scales).trans(), sums)
 
 
+_native_multiply = block_scaled.multiply
+
+
+@triton.jit
+def _multiply_mxfp4_natively(weights, scales, x, x_scales, sums):
+    """An interpreter that has `dot_scaled` reads every scale as E8M0."""
+    if scales.shape[1] * 32 == weights.shape[1] * 2:
+        return _native_multiply(weights, scales, x, x_scales, sums)
+    return multiply(weights, scales, x, x_scales, sums)
+
+
 _EMULATED = triton.jit(block_scaled.block_scaled_gemm.fn)  # with a cache key of its own
 
 
@@ -69,8 +80,15 @@ def interpret(monkeypatch):
         monkeypatch.setattr(module, "launcher", lambda index: Interpreter())
         monkeypatch.setattr(f"nibblemoe.ops.{name}.cpu", module)
         monkeypatch.setattr(f"nibblemoe.ops.{name}.check_stored", lambda *stored, **given: None)
-    if not hasattr(interpreter.InterpreterBuilder, "create_dot_scaled"):
-        monkeypatch.setattr(block_scaled, "multiply", multiply)
+    builder, load = interpreter.InterpreterBuilder, interpreter.InterpreterBuilder.create_masked_load
+    has_dot_scaled = hasattr(builder, "create_dot_scaled")
+    monkeypatch.setattr(block_scaled, "multiply", _multiply_mxfp4_natively if has_dot_scaled else multiply)
+
+    def masked_load(self, pointers, mask, *others, **keywords):
+        """The interpreter spreads a scalar comparison as integers, which from Triton 3.9 on it refuses as a mask."""
+        return load(self, pointers, interpreter.TensorHandle(mask.data.astype(bool), tl.int1), *others, **keywords)
+
+    monkeypatch.setattr(builder, "create_masked_load", masked_load)
 
 
 def pretend(monkeypatch):
