@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import product, starmap
 
 from nibblemoe.formats.spec import FORMATS, Format
+from nibblemoe.kernels.cpu.layout import STRIP_ROWS, block_bytes
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,10 @@ class Variant:
     @property
     def name(self) -> str:
         return f"{self.instructions.name}_{self.format.name}{'_fp8' * self.fp8}"
+
+    @property
+    def panel_block_bytes(self) -> int:
+        return block_bytes(self.format) * self.instructions.panel_rows // STRIP_ROWS
 
     @property
     def bfloat16(self) -> bool:

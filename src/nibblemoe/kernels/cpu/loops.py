@@ -125,7 +125,7 @@ class Loops:
 
     def _prefetch(self, panel: ir.Value, block: ir.Value) -> None:
         """One block's share of a panel, in the order of its bytes: memory delivers one run faster than several."""
-        share = block_bytes(self._variant.format) * self._panel_rows // STRIP_ROWS
+        share = self._variant.panel_block_bytes
         place = self._vectors.at(panel, self._builder.mul(block, LONG(share)))
         for line in range(0, share, _CACHE_LINE):
             self._vectors.prefetch(place, line)

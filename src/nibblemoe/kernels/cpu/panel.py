@@ -13,7 +13,6 @@ from numba.extending import intrinsic
 
 from nibblemoe.kernels.cpu.instructions import VARIANTS, Variant
 from nibblemoe.kernels.cpu.jobs import TILE_FLOATS, Bytes, Floats, Longs
-from nibblemoe.kernels.cpu.layout import STRIP_ROWS, block_bytes
 from nibblemoe.kernels.cpu.loops import Loops
 from nibblemoe.kernels.cpu.native import at, inner, present
 
@@ -21,7 +20,7 @@ from nibblemoe.kernels.cpu.native import at, inner, present
 def product(variant: Variant) -> Callable[..., None]:
     instructions, block = variant.instructions, variant.format.block
     panel_rows, streamed, group = instructions.panel_rows, instructions.streamed, instructions.group
-    panel_block_bytes = block_bytes(variant.format) * panel_rows // STRIP_ROWS
+    panel_block_bytes = variant.panel_block_bytes
     has_bfloat16, by_block_tokens = variant.bfloat16, variant.by_block_tokens
     name = variant.name  # Numba's cache wants a function closed over plain values
 
