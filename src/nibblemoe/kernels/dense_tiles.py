@@ -36,4 +36,4 @@ def for_narrow_loads(tile: Tile) -> Tile:
 
 def band(rows: int, experts: int) -> int:
     """How many tiles run side by side, so that those of one expert share its weights in L2."""
-    return 16 if rows >= 512 * experts else 8
+    return 16 if rows >= 1536 * experts else 8

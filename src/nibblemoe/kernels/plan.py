@@ -145,14 +145,15 @@ def large(layer: LayerSpec, tokens: int, top_k: int, arch: int, fp16: bool) -> W
 
 def direct(layer: LayerSpec, tokens: int, top_k: int) -> Direct:
     """So little work has to be cut finely enough to fill the GPU, and no finer than runs at once."""
-    (groups, _), (down_groups, down_steps) = _sizes(layer)
+    (groups, steps), (down_groups, down_steps) = _sizes(layer)
     pairs, resident = tokens * top_k, _RESIDENT_WARPS[1]
     if 8 * pairs * groups <= resident:
         up = Stream(4, 1, 2)
     else:
-        up = _one_wave(pairs * groups, (4, 2), (4, 1), (2, 2), (2, 1)) or Stream(2, 2, 2)
+        deep = [(4, 2)] if steps <= 32 else []  # on longer streams depth 1 measures faster
+        up = _one_wave(pairs * groups, *deep, (4, 1), (2, 2), (2, 1)) or Stream(2, 2, 2)
     warps = 2 * pairs * down_groups
-    split = _power_of_two(min(resident // 2 // warps, down_steps // 8, MAX_TOP_K // top_k))
+    split = _power_of_two(min(resident // 2 // warps, down_steps // 4, MAX_TOP_K // top_k))
     return Direct(up, Stream(split, 1, 4 if 2 * split * warps <= resident else 2))
 
 
