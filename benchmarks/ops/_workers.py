@@ -1,6 +1,7 @@
 """Rows compiled side by side in several processes, which then take turns on the GPU to be timed."""
 
 import multiprocessing
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -51,7 +52,9 @@ def _work(names: list[str], match: str, share: slice, pipe: Connection) -> None:
 def outcomes(names: list[str], match: str, jobs: int) -> Iterator[Result | WrongResult]:
     """A worker that dies prints why, and gives EOFError here."""
     count = len(selected_rows(names, match))
-    context, pipes = multiprocessing.get_context("spawn"), []
+    context, pipes = multiprocessing.get_context("forkserver"), []
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that no import initialises CUDA before a fork
+    context.set_forkserver_preload([__name__, "torch._dynamo", "triton"])
     for job in range(min(jobs, count)):
         ours, theirs = context.Pipe()
         context.Process(target=_work, args=(names, match, slice(job, None, jobs), theirs), daemon=True).start()
