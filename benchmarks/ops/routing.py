@@ -19,7 +19,7 @@ EXPERTS, TOP_K, HIDDEN = 256, 8, 2048
 
 
 def _router_inputs(tokens: int, experts: int, biased: bool) -> list[torch.Tensor | None]:
-    """Few distinct logits and biases, so that no two keys differ by mere rounding and the ids must be equal."""
+    """With a bias, logits and biases take few values, so ties are common. The ids must still be equal."""
     if not biased:
         return [normal(tokens, experts, dtype=torch.float32), None]
     return [normal(tokens, experts).float(), torch.arange(experts, device="cuda") % 5 * 0.013]

@@ -107,6 +107,24 @@ def test_grouped_ids_are_valid_and_distinct_whatever_the_logits(device, scoring)
         assert torch.equal(weights.isnan(), reference.route(logits, 12, bias=bias, **rule).topk_weights.isnan())
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("scoring", ["sigmoid", "sqrt_softplus"])
+def test_scores_rank_with_the_very_bits_of_pytorchs(scoring):
+    """The bias cancels PyTorch's scores, so all keys tie unless one of ours is off in the last place."""
+    for seed, size in enumerate([0.1, 1, 1, 4, 15]):
+        logits = size * randn(1, 512, seed=seed).cuda()
+        ids, _ = repeated(route, logits, 512, scoring=scoring, bias=-reference.SCORINGS[scoring](logits[0]))
+        assert ids.tolist() == [list(range(512))]
+
+
+@pytest.mark.gpu
+def test_groups_that_tie_but_for_rounding_rank_as_in_the_reference():
+    logits, bias = (8 * randn(4096, 256)).round().cuda() / 8, torch.arange(256, device="cuda") % 5 * 0.013
+    rule = {"scoring": "sigmoid", "bias": bias, "groups": 8, "top_groups": 4}
+    ids, weights = reference.route(logits, 8, **rule)
+    assert_same_routing(repeated(route, logits, 8, **rule), (ids.cpu(), weights.cpu()))
+
+
 def test_a_group_ranks_by_its_best_two(device):
     logits = torch.tensor([[9.0, -9, -9, 1, 1, -9], [1, 1, -9, 1, 1, 0]], device=device)
     assert route(logits, 2, scoring="sigmoid", groups=2, top_groups=1).topk_ids.tolist() == [[3, 4], [0, 1]]

@@ -12,7 +12,6 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from nibblemoe.kernels.gpu import chain, launch
-from nibblemoe.kernels.gpu.activation import sigmoid
 from nibblemoe.kernels.gpu.launch import Gpu, Launch
 from nibblemoe.kernels.gpu.rows import as_rows, power_of_two
 
@@ -78,13 +77,14 @@ def _keep_best_groups(ranks: tl.tensor, R: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _score(logits: tl.tensor, top: tl.tensor, total: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    """The last two round as PyTorch's do. The faster approximations would break near-ties the other way."""
     if R.scoring == "softmax":
         return tl.exp(logits - top) / total
     elif R.scoring == "sigmoid":
-        return sigmoid(logits, 1.0)
+        return tl.div_rn(1.0, 1 + libdevice.exp(-logits))
     else:
         tl.static_assert(R.scoring == "sqrt_softplus")
-        return tl.sqrt(tl.where(logits > 20, logits, libdevice.log1p(tl.exp(logits))))
+        return tl.sqrt_rn(tl.where(logits > 20, logits, libdevice.log1p(libdevice.exp(logits))))
 
 
 @triton.jit
