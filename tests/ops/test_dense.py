@@ -44,6 +44,7 @@ def exact_layer(x, ids, weights, gate_up, down, function=lambda gate, up: gate.s
         ([33, 0, 65, 2, 31], 264, 328, torch.bfloat16, "sliced"),
         ([33, 0, 130, 2, 65], 264, 328, torch.float16, "contiguous"),
         ([129, 0, 160, 161, 192, 193, 256, 600, 1], 520, 1032, torch.bfloat16, "contiguous"),
+        ([1300, 0, 2700, 1280], 520, 72, torch.bfloat16, "contiguous"),
         ([300, 140], 77, 33, torch.float16, "shifted"),
         ([4, 5], 40, 72, torch.bfloat16, "transposed"),
     ],

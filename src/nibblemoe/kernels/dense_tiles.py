@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+LONGEST_BAND = 10  # tiles of one expert that run side by side. Their rows must stay in L2 while the weights pass.
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -32,8 +34,3 @@ def choose(rows: int, experts: int, k: int, arch: int) -> Tile:
 def for_narrow_loads(tile: Tile) -> Tile:
     """Unaligned values come one to a register, so far fewer fit."""
     return Tile(tile.heights[-1:], 64, 32, tile.warps, 2)
-
-
-def band(rows: int, experts: int) -> int:
-    """How many tiles run side by side, so that those of one expert share its weights in L2."""
-    return 16 if rows >= 1536 * experts else 8

@@ -24,10 +24,10 @@ def _list(gpu: Gpu, offsets: torch.Tensor, rows: int, k: int, *, zero_rest: bool
     experts = len(offsets) - 1
     height = dense_tiles.choose(rows, experts, k, gpu.arch).heights[-1]
     capacity = min(rows, rows // height + experts + 2 * zero_rest)
-    band = min(capacity, dense_tiles.band(rows, experts))
-    tiles = offsets.new_empty((-(-capacity // band), band, 3), dtype=torch.int32)
+    tiles = offsets.new_empty((capacity, 4), dtype=torch.int32)
     bins = power_of_two(experts + 2)
-    arguments, constants = (offsets, tiles, rows, tiles.numel() // 3), (bins, height, zero_rest, gpu.chained)
+    arguments = offsets, tiles, rows, capacity, dense_tiles.LONGEST_BAND
+    constants = bins, height, zero_rest, gpu.chained
     warps = min(max(bins // 512, 1), 16)
     return Launch(list_tiles, (experts + 2, 1, 1), warps, arguments, constants, ("offsets",)), tiles
 
@@ -42,7 +42,7 @@ def _product(
     along = weight if weight.stride(2) == 1 else weight.mT
     if unaligned or alignment(weight=along)[1] or along.stride(2) != 1 or along.shape[2] % VECTOR or k % VECTOR:
         tile, unaligned = dense_tiles.for_narrow_loads(tile), ("x", "weight")
-    grid = tiles.shape[1], -(-n * matrices.parts // tile.columns), tiles.shape[0]
+    grid = len(tiles) * -(-n * matrices.parts // tile.columns), 1, 1
     arguments = x, row_to_pair, weight, tiles, out, rows // len(x), *row_strides(unit, x)
     constants = matrices, tile, unit, gpu.chained, last
     return Launch(multiply_tiles, grid, tile.warps, arguments, constants, unaligned, tile.stages)

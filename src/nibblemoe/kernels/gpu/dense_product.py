@@ -1,6 +1,9 @@
 """The grouped product with 16-bit weights: out[r] = weight[e] @ x[r] for each row r of expert e.
 
-tiles[index] = (expert, first row, rows); rows is 0 after the last tile, and expert -1 asks for zeros
+An expert's rows are cut into tiles, and its tiles into bands. A band's tiles run side by side, on one block of weight
+rows after another, so each block comes from memory once a band. Every tile's entry describes its whole band:
+
+    tiles[index] = (expert, first row, rows, first tile); rows is 0 after the last tile, and expert -1 asks for zeros
 """
 
 from dataclasses import dataclass
@@ -42,7 +45,7 @@ def _load_bounds(offsets: tl.tensor, index: tl.tensor, experts: tl.tensor, rows:
 
 @triton.jit
 def list_tiles(
-    offsets: tl.tensor, tiles: tl.tensor, rows: tl.tensor, capacity: tl.tensor,
+    offsets: tl.tensor, tiles: tl.tensor, rows: tl.tensor, capacity: tl.tensor, longest_band: tl.tensor,
     BINS: tl.constexpr, HEIGHT: tl.constexpr, ZERO_REST: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for the rows before all experts', one for each expert, and one for the rest and the spare tiles."""
@@ -55,24 +58,39 @@ def list_tiles(
     start, size = tl.sum(tl.where(group == own, starts, 0), 0), tl.sum(tl.where(group == own, sizes, 0), 0)
     before = tl.sum(tl.where(group < own, tl.cdiv(sizes, HEIGHT), 0), 0)
     count = tl.where(own > experts, capacity - before, tl.cdiv(size, HEIGHT))
+    used = tl.maximum(tl.cdiv(size, HEIGHT), 1)
+    length = tl.cdiv(used, tl.cdiv(used, longest_band))
     for first in range(0, count, 32):
         tile = first + tl.arange(0, 32)
-        entry = tiles + 3 * (before + tile)
+        entry, head = tiles + 4 * (before + tile), tile // length * length
+        band_rows = tl.where(tile < used, tl.minimum(size - head * HEIGHT, length * HEIGHT), 0)
         tl.store(entry, tl.where(own > experts, -1, own - 1), tile < count)
-        tl.store(entry + 1, start + tile * HEIGHT, tile < count)
-        tl.store(entry + 2, tl.minimum(tl.maximum(size - tile * HEIGHT, 0), HEIGHT), tile < count)
+        tl.store(entry + 1, start + head * HEIGHT, tile < count)
+        tl.store(entry + 2, band_rows, tile < count)
+        tl.store(entry + 3, before + head, tile < count)
+
+
+@triton.jit
+def find_work(tiles: tl.tensor, item: tl.tensor, BLOCKS: tl.constexpr, HEIGHT: tl.constexpr) -> tuple:
+    """An item's expert, first row, number of rows and block of columns. A spare item has no rows."""
+    entry = tiles + 4 * (item // BLOCKS)
+    expert, first, rows, head = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
+    place, length = item - head * BLOCKS, tl.maximum((rows + HEIGHT - 1) // HEIGHT, 1)
+    skipped = place % length * HEIGHT
+    return expert, first + skipped, tl.minimum(rows - skipped, HEIGHT), place // length
 
 
 @triton.jit
 def _multiply(
-    x: tl.tensor, wanted: tl.tensor, weight: tl.tensor, expert: tl.tensor, W: tl.constexpr, TILE: tl.constexpr
-) -> tl.tensor:
+    x: tl.tensor, wanted: tl.tensor, weight: tl.tensor, expert: tl.tensor, block: tl.tensor,
+    W: tl.constexpr, TILE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """The `wanted` rows at x [height, 1] to sums [height, columns], the gate's first."""
     COLUMNS: tl.constexpr = TILE.columns
     PART: tl.constexpr = COLUMNS // W.parts
     SWAP: tl.constexpr = x.shape[0] < 64  # wgmma's A operand has 64 rows, so the weights take that side
     index, depth = tl.arange(0, COLUMNS)[:, None], tl.arange(0, TILE.depth)[None, :]
-    column = tl.program_id(1) * PART + index % PART
+    column = block * PART + index % PART
     inside = column < W.n if W.n % PART else True
     row = (column + index // PART * W.n).to(W.index_type)
     weight += expert.to(tl.int64) * W.strides[0] + (row * W.strides[1] + depth.to(W.index_type) * W.strides[2])
@@ -92,21 +110,20 @@ def multiply_tiles(
     top_k: tl.tensor, x_stride: tl.tensor,
     W: tl.constexpr, TILE: tl.constexpr, UNIT: tl.constexpr, CHAINED: tl.constexpr, LAST: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With `row_to_pair`, x holds tokens. The grid is (tile within a band, block of columns, band)."""
+    """With `row_to_pair`, x holds tokens. There is a program for each tile and block of columns."""
     PART: tl.constexpr = TILE.columns // W.parts
-    tiles += 3 * (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0))
     chain.wait(CHAINED, LAST)
-    expert, first, count = tl.load(tiles), tl.load(tiles + 1), tl.load(tiles + 2)
+    expert, first, count, block = find_work(tiles, tl.program_id(0), (W.n + PART - 1) // PART, TILE.heights[-1])
     for choice in tl.static_range(len(TILE.heights)):
         if (count > (TILE.heights[choice - 1] if choice else 0)) & (count <= TILE.heights[choice]):
             index = tl.arange(0, TILE.heights[choice])[:, None]
             row, wanted = (first + index).to(tl.int64), index < count
             source = row if row_to_pair is None else (tl.load(row_to_pair + row, wanted, 0) // top_k).to(tl.int64)
-            sums = _multiply(x + source * x_stride * UNIT, wanted, weight, expert, W, TILE)
+            sums = _multiply(x + source * x_stride * UNIT, wanted, weight, expert, block, W, TILE)
             if W.activation is not None:
                 gate, up = tl.split(sums.reshape(TILE.heights[choice], 2, PART).permute(0, 2, 1))
                 sums = gated(gate, up, tl.constexpr(W.activation))
-            column = tl.program_id(1) * PART + tl.arange(0, PART)[None, :]
+            column = block * PART + tl.arange(0, PART)[None, :]
             tl.store(out + row * W.n + column, sums, wanted & (column < W.n))
 
 
