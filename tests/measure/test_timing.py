@@ -21,6 +21,12 @@ def test_the_floor_is_the_longer_of_reading_and_multiplying():
     assert timing.Work(6e6, 8e9).floor_microseconds(ceilings) == pytest.approx(10)
 
 
+@pytest.mark.parametrize("faster", [torch.float32, torch.bfloat16])
+def test_a_cpus_rate_is_that_of_its_faster_type(monkeypatch, faster):
+    monkeypatch.setattr(timing, "cpu_microseconds", lambda calls, _: 100 if calls[0]().dtype == faster else 900)
+    assert timing.measure_ceilings(torch.device("cpu")).teraflops == pytest.approx(2 * 512**3 / 100e6)
+
+
 def test_small_layers_get_more_copies(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(L2_cache_size=50 << 20))
     shapes = SHAPES["qwen3-30b"], SHAPES["granite-3.1-1b"], Shape(32, 32, 2, 1)

@@ -95,7 +95,7 @@ def cpu_microseconds(calls: Sequence[Thunk], seconds: float = 0.5) -> float:
 
 @dataclass(frozen=True)
 class Ceilings:
-    """Read bandwidth, and the rate of a dense product: in bfloat16 on a GPU, in float32 on the CPU."""
+    """Read bandwidth, and the rate of a dense product: in bfloat16, or on a CPU in float32 if that is faster."""
 
     gigabytes_per_second: float
     teraflops: float
@@ -103,8 +103,9 @@ class Ceilings:
 
 def measure_ceilings(device: torch.device) -> Ceilings:
     if device.type == "cpu":
-        data, square = torch.ones(2**27), torch.randn(1024, 1024)
-        read, product = cpu_microseconds([data.sum], 0.1), cpu_microseconds([lambda: square @ square], 0.1)
+        data, square = torch.ones(2**27), torch.randn(512, 512)  # small, since some processors emulate bfloat16
+        products = [functools.partial(torch.mm, each, each) for each in (square, square.bfloat16())]
+        read, product = cpu_microseconds([data.sum], 0.1), min(cpu_microseconds([each], 0.1) for each in products)
     else:
         with torch.cuda.device(device):
             data = torch.randn(2**29, device=device)
