@@ -8,8 +8,9 @@ import sys
 import pytest
 import torch
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 
+import triton
 import triton.language as tl
 
 from nibblemoe.kernels import dense_tiles

@@ -52,7 +52,8 @@ def bench(
     """Run one layer of experts, check it against the float32 reference, and print its speed.
 
     The floor is the time to read the routed experts' weights or to do the arithmetic, whichever is longer, at the
-    device's measured rates. The error is that of the worst token; if it is too large the exit status is 1.
+    device's measured rates; a layer that fits a CPU's cache can beat it. The error is that of the worst token; if it is
+    too large the exit status is 1.
 
     \b
     Examples:
