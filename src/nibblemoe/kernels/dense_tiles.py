@@ -31,6 +31,6 @@ def choose(rows: int, experts: int, k: int, arch: int) -> Tile:
     return Tile((32, 64, 128), 256, 64, 8, 4)
 
 
-def for_narrow_loads(tile: Tile) -> Tile:
-    """Unaligned values come one to a register, so far fewer fit."""
-    return Tile(tile.heights[-1:], 64, 32, tile.warps, 2)
+def for_narrow_loads(tile: Tile, arch: int) -> Tile:
+    """Unaligned values come one to a register, so far fewer fit. For sm_120, ptxas spills at a depth of 32."""
+    return Tile(tile.heights[-1:], 64, 16 if arch >= 120 else 32, tile.warps, 2)

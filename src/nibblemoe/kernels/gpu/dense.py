@@ -41,7 +41,7 @@ def _product(
     unit, unaligned = alignment(x=x)
     along = weight if weight.stride(2) == 1 else weight.mT
     if unaligned or alignment(weight=along)[1] or along.stride(2) != 1 or along.shape[2] % VECTOR or k % VECTOR:
-        tile, unaligned = dense_tiles.for_narrow_loads(tile), ("x", "weight")
+        tile, unaligned = dense_tiles.for_narrow_loads(tile, gpu.arch), ("x", "weight")
     grid = len(tiles) * -(-n * matrices.parts // tile.columns), 1, 1
     arguments = x, row_to_pair, weight, tiles, out, rows // len(x), *row_strides(unit, x)
     constants = matrices, tile, unit, gpu.chained, last
