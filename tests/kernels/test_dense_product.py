@@ -53,6 +53,7 @@ def test_each_row_meets_each_block_once(where, seed):
     assert (visits == ((owners >= 0) | zero_rest)[:, None]).all()
 
 
+@pytest.mark.skipif(triton.__version__.startswith("3.6."), reason="its interpreter cannot loop under NumPy 2.4")
 def test_in_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "each_row"]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
