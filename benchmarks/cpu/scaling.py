@@ -1,5 +1,6 @@
 """Time and scratch memory as a layer gets ten times the experts or the tokens."""
 
+from copy import deepcopy
 from functools import partial
 from itertools import accumulate
 
@@ -19,7 +20,7 @@ _NOISE = 1.1
 
 def run() -> list[str]:
     """Work is weight bytes read or operations, whichever grows more. Returns the steps that cost more than that."""
-    layers, missed = {shape: Fp4Experts(**random_weights(shape).arguments()) for shape in (FEW, MANY)}, []
+    layers, missed = {shape: _copies(shape) for shape in (FEW, MANY)}, []
     print_heading("Experts", "Tokens", "Time, ms", "Scratch, MB", "Work grows", "Time grows", "Scratch grows")
     for step in STEPS:
         calls = [random_calls(shape, tokens, 60 if tokens < 100 else 10) for shape, tokens in step]
@@ -29,7 +30,7 @@ def run() -> list[str]:
         samples = {"small": _samples(*sides[0], repeats), "large": _samples(*sides[1], 1)}
         times = seconds_in_turns(samples)
         seconds = times["small"] / repeats, times["large"]
-        scratch = [scratch_bytes(layer, each[0]) for layer, each in sides]
+        scratch = [scratch_bytes(copies[0], each[0]) for copies, each in sides]
         small, large = (mean_work(shape, each) for (shape, _), each in zip(step, calls, strict=True))
         growth = max(large.weight_bytes / small.weight_bytes, large.flop / small.flop)
         ratios = seconds[1] / seconds[0], scratch[1] / scratch[0]
@@ -41,10 +42,16 @@ def run() -> list[str]:
     return missed
 
 
-def _samples(layer: Fp4Experts, calls: list[Call], repeats: int) -> list[Thunk]:
+def _copies(shape: Shape) -> list[Fp4Experts]:
+    """As many bytes for either shape, or the smaller would find more of its experts in the last-level cache."""
+    layer = Fp4Experts(**random_weights(shape).arguments())
+    return [layer, *(deepcopy(layer) for _ in range(MANY.experts // shape.experts - 1))]
+
+
+def _samples(copies: list[Fp4Experts], calls: list[Call], repeats: int) -> list[Thunk]:
     def sample(start: int) -> None:
-        for call in calls[start : start + repeats]:
-            layer(*call)
+        for index in range(start, start + repeats):
+            copies[index % len(copies)](*calls[index])
 
     return [partial(sample, start) for start in range(0, len(calls), repeats)]
 
