@@ -1,7 +1,8 @@
 """Compile the kernels without a GPU, and fail on spills, too much shared memory, or an unsafe or serialised wgmma.
 
-python -m tools.compile_check          one of each kernel for each architecture, and each way of decoding
-python -m tools.compile_check --all    every tile, with every way of decoding and every epilogue
+python -m tools.compile_check            one of each kernel for each architecture, and each way of dequantising
+python -m tools.compile_check --all      every tile, with every way of dequantising and every epilogue
+python -m tools.compile_check --digests  also a line for each launch, which changes only if its machine code does
 """
 
 import argparse
@@ -103,7 +104,8 @@ def family_launches(family: str, arch: int, everything: bool) -> list[Launch]:
     return list({launch.variant(): launch for launch in listed}.values())
 
 
-def faults(launch: Launch, arch: int) -> list[str]:
+def examine(launch: Launch, arch: int) -> tuple[str, list[str]]:
+    """The launch's digest, and its faults."""
     compiled = compile_launch(launch, arch)
     binary = sass.disassemble(compiled.asm["cubin"])
     found = [f"wgmma operand race at {race}" for race in sass.operand_races(binary.instructions)[:3]]
@@ -113,27 +115,30 @@ def faults(launch: Launch, arch: int) -> list[str]:
         found.append(f"needs {shared} bytes of shared memory, of {SHARED_LIMITS[arch]}")
     if sass.is_serialised(binary.instructions):
         found.append("ptxas serialised its wgmma instructions")
-    return found
+    return f"{binary.digest} {compiled.metadata.num_warps} warps {shared} bytes", found
 
 
 _jobs: list[tuple[Launch, int]] = []  # the workers are forked, and inherit these
 
 
-def _check(index: int) -> list[str]:
+def _check(index: int) -> tuple[str, list[str]]:
     launch, arch = _jobs[index]
     types = [str(getattr(argument, "dtype", "-")).removeprefix("torch.") for argument in launch.arguments[:8]]
     try:
-        found = faults(launch, arch)
+        digest, found = examine(launch, arch)
     except Exception as error:
         while isinstance(error.__cause__, triton.CompilationError):  # to the innermost call
             error = error.__cause__
-        found = ["does not compile:\n" + "\n".join(str(error).splitlines()[-4:])]
-    return [f"sm_{arch} {launch.kernel.__name__} {types} {launch.constants}: {fault}" for fault in found]
+        digest, found = "-", ["does not compile:\n" + "\n".join(str(error).splitlines()[-4:])]
+    name = launch.kernel.__name__
+    faults = [f"sm_{arch} {name} {types} {launch.constants}: {fault}" for fault in found]
+    return f"sm_{arch} {digest} {name}", faults
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--all", action="store_true")
+    parser.add_argument("--digests", action="store_true")
     parser.add_argument("--arch", type=int, nargs="+", choices=SHARED_LIMITS, default=list(SHARED_LIMITS))
     parser.add_argument("--family", nargs="+", choices=FAMILIES, default=FAMILIES)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
@@ -142,9 +147,9 @@ def main() -> int:
         _jobs.extend((launch, arch) for launch in family_launches(family, arch, options.all))
     failed = 0
     with multiprocessing.get_context("fork").Pool(options.jobs) as pool:
-        for lines in pool.imap_unordered(_check, range(len(_jobs))):
-            failed += bool(lines)
-            for line in lines:
+        for digest, faults in pool.imap(_check, range(len(_jobs))):
+            failed += bool(faults)
+            for line in [digest] * options.digests + faults:
                 print(line, flush=True)
     print(f"triton {triton.__version__}: {len(_jobs)} kernels compiled, {failed} with faults")
     return 1 if failed else 0

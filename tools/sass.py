@@ -1,5 +1,6 @@
 """Reading a compiled kernel: its resources, and whether its wgmma instructions are safe and asynchronous."""
 
+import hashlib
 import re
 import subprocess
 import tempfile
@@ -18,6 +19,7 @@ class Binary:
     spilled_bytes: int
     static_shared_bytes: int
     instructions: list[str]
+    digest: str  # of the machine code and the resources, which no name or line number enters
 
 
 def disassemble(cubin: bytes) -> Binary:
@@ -27,7 +29,10 @@ def disassemble(cubin: bytes) -> Binary:
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
         text = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
     usage = {name: int(value) for name, value in re.findall(r"\b(REG|STACK|SHARED|LOCAL):(\d+)", text)}
-    return Binary(usage["REG"], usage["STACK"] + usage["LOCAL"], usage["SHARED"], instructions_in(text))
+    resources = usage["REG"], usage["STACK"] + usage["LOCAL"], usage["SHARED"]
+    words = re.findall(r"/\* (0x[0-9a-f]{16}) \*/", text)
+    assert words, text
+    return Binary(*resources, instructions_in(text), hashlib.sha256(repr((resources, words)).encode()).hexdigest()[:16])
 
 
 def instructions_in(listing: str) -> list[str]:

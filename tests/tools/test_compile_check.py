@@ -1,6 +1,7 @@
 """The kernels compile cleanly for every architecture, and the check that says so can fail."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("triton")
+
+import triton
 
 from tools import compile_check, sass
 
@@ -68,5 +71,19 @@ def test_a_listing_is_read_without_its_scheduling_notes():
 def test_spills_and_shared_memory_are_faults():
     """A tile of 256 pairs is too much for both."""
     launch = launch_of("mma_gemm", 86)
-    found = compile_check.faults(launch._replace(constants=(launch.constants[0], 256, False)), 86)
+    _, found = compile_check.examine(launch._replace(constants=(launch.constants[0], 256, False)), 86)
     assert [fault.split()[0] for fault in found] == ["spills", "needs"]
+
+
+def test_a_digest_follows_the_machine_code_and_not_the_source_text():
+    launch = launch_of("combine", 80)
+    moved = triton.jit(launch.kernel.fn)
+    moved._unsafe_update_src(
+        re.sub(r"\btotal\b", "renamed", launch.kernel.src).replace("\n    hidden =", "\n\n    hidden =")
+    )
+    changed = launch._replace(constants=(launch.constants[0] - 1, *launch.constants[1:]))
+    usual, same, other = (
+        compile_check.examine(each, 80)[0] for each in (launch, launch._replace(kernel=moved), changed)
+    )
+    assert moved.src != launch.kernel.src
+    assert usual == same != other
