@@ -18,6 +18,7 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
+_SOURCES = "formats", "kernels/layouts", "kernels/cpu"  # whose code or constants end up in compiled code
 _OPTIONS = {"error_model": "numpy", "boundscheck": False, "_nrt": False}
 _INNER = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True, **_OPTIONS}
 
@@ -73,8 +74,9 @@ def _target() -> tuple[str, str, str]:
 @cache
 def _build_name() -> str:
     digest = hashlib.sha256(repr((_target(), numba.__version__, sys.version_info[:2])).encode())
-    for path in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(path.read_bytes())
+    for folder in _SOURCES:
+        for path in sorted((Path(__file__).parents[2] / folder).glob("*.py")):
+            digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 
 
