@@ -10,8 +10,8 @@ import pytest
 
 import nibblemoe
 
-ORDER = ["formats", "reference", "kernels", "ops", "layers", "checkpoint", "parallel", "integrations", "compat"]
-ORDER += ["measure", "cli"]
+ORDER = ["formats", "quantization", "reference", "kernels", "ops", "layers", "checkpoint", "parallel"]
+ORDER += ["integrations", "compat", "measure", "cli"]
 ROOT = Path(nibblemoe.__file__).parent
 FOLDERS = {path.relative_to(ROOT).parts[0] for path in ROOT.glob("*/**/*.py")}
 

@@ -2,9 +2,10 @@
 
 from nibblemoe import ops, parallel, reference
 from nibblemoe.checkpoint import CheckpointError, load_experts
-from nibblemoe.formats import Fp4Tensor, quantize
+from nibblemoe.formats import Fp4Tensor
 from nibblemoe.integrations import load_model
 from nibblemoe.layers import Fp4Experts, Fp4GroupedLinear, Fp4Linear
+from nibblemoe.quantization import quantize
 
 __version__ = "0.1.0"
 __all__ = [

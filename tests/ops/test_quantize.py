@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 import nibblemoe as nm
 from nibblemoe import ops, reference
 from tests.builders import same_bits
-from tests.formats.test_quantize import TENSORS, random_weights
 from tests.ops.views import placed, repeated
+from tests.quantization.test_quantize import TENSORS, random_weights
 
 
 def assert_same(got, expected):

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from nibblemoe import ops
-from tests.formats.test_quantize import TENSORS
 from tests.ops.views import placed, repeated
+from tests.quantization.test_quantize import TENSORS
 
 
 def random_bytes(*shape):

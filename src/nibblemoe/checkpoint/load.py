@@ -18,12 +18,12 @@ from nibblemoe.checkpoint.names import names_by_layer
 from nibblemoe.checkpoint.read import read_expert
 from nibblemoe.checkpoint.source import open_source
 from nibblemoe.checkpoint.stretch import read_stretch
-from nibblemoe.formats.quantize import check_method
 from nibblemoe.formats.spec import Format, format_named
 from nibblemoe.layers.checks import check_options
 from nibblemoe.layers.experts import Fp4Experts, stream_experts
 from nibblemoe.layers.shard import ExpertsShard, Whole, stream_shard
 from nibblemoe.layers.share import ShardArgument, Share
+from nibblemoe.quantization.weights import check_method
 
 
 @overload

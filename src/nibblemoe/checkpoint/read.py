@@ -8,8 +8,9 @@ from nibblemoe.checkpoint.dialects import BIAS, FLOATS
 from nibblemoe.checkpoint.errors import CheckpointError
 from nibblemoe.checkpoint.files import Entry
 from nibblemoe.checkpoint.layout import Layout
-from nibblemoe.formats import NVFP4, Fp4Tensor, quantize
+from nibblemoe.formats import NVFP4, Fp4Tensor
 from nibblemoe.layers.experts import Projection
+from nibblemoe.quantization import quantize
 
 
 def read_expert(layout: Layout, expert: int, format: str, method: str = "nearest") -> dict[str, Projection]:

@@ -12,9 +12,9 @@ from nibblemoe.checkpoint.config import read_quantization
 from nibblemoe.checkpoint.errors import CheckpointError, listed
 from nibblemoe.checkpoint.source import one_line, open_source
 from nibblemoe.cli.options import choice, option
-from nibblemoe.formats.quantize import METHODS
 from nibblemoe.formats.spec import FORMATS
 from nibblemoe.integrations import load_model
+from nibblemoe.quantization.weights import METHODS
 
 ModelArgument = Annotated[
     str, typer.Argument(help="A folder or a hub id. 16-bit experts are quantised on load.", show_default=False)

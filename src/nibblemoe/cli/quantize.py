@@ -20,8 +20,8 @@ from nibblemoe.checkpoint.write.convert import Summary, quantize_checkpoint
 from nibblemoe.checkpoint.write.encoding import DIALECTS, MODELOPT
 from nibblemoe.cli.options import DEVICE_HELP, choice, chosen_device, option
 from nibblemoe.cli.progress import Report, progress_bar
-from nibblemoe.formats.quantize import METHODS
 from nibblemoe.formats.spec import FORMATS
+from nibblemoe.quantization.weights import METHODS
 
 
 def quantize(

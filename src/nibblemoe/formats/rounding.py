@@ -12,6 +12,7 @@ from nibblemoe.formats.spec import MAGNITUDES
 CODE_MAX = MAGNITUDES[-1]
 E4M3_MIN, E4M3_MAX = 2.0**-9, 448.0
 E8M0_MAX_BYTE = 252  # the last byte under which code 6 is a finite float32
+CARRIER = 2.0**22  # a float32 that is this many times a power of two keeps only halves of that power
 
 
 def one_if_zero(scale: torch.Tensor) -> torch.Tensor:

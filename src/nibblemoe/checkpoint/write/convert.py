@@ -23,8 +23,8 @@ from nibblemoe.checkpoint.write.folder import check_absent, new_folder
 from nibblemoe.checkpoint.write.plan import ATTENTION, SHARED_EXPERTS, Plan, Recipe, make_plan
 from nibblemoe.checkpoint.write.shard import write_shard
 from nibblemoe.checkpoint.write.steps import Copy, Pieces, Step
-from nibblemoe.formats.quantize import check_method
 from nibblemoe.formats.spec import format_named
+from nibblemoe.quantization.weights import check_method
 
 # Tokenizer, templates, settings, the model's own code and its licence; never weights in another form.
 _COMPANION = re.compile(

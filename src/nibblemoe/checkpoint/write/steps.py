@@ -13,9 +13,9 @@ from nibblemoe.checkpoint.dialects import Dialect
 from nibblemoe.checkpoint.files import Entry
 from nibblemoe.checkpoint.write.encoding import encode
 from nibblemoe.checkpoint.write.shard import Slot
-from nibblemoe.formats.quantize import largest_weights, quantize_under
 from nibblemoe.formats.spec import Format
 from nibblemoe.formats.tensor import Fp4Tensor
+from nibblemoe.quantization.weights import largest_weights, quantize_under
 
 Pieces = Iterator[tuple[str, torch.Tensor]]
 

@@ -4,9 +4,10 @@ import torch
 
 from nibblemoe.compat.errors import naming
 from nibblemoe.compat.weights import UNCALIBRATED, check_stored
-from nibblemoe.formats import Fp4Tensor, quantize
+from nibblemoe.formats import Fp4Tensor
 from nibblemoe.layers.linear import Fp4GroupedLinear
 from nibblemoe.ops.checks import check_shape, check_tensors
+from nibblemoe.quantization import quantize
 
 __all__ = ["Nvfp4GroupedLinear"]
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import torch
 
 from nibblemoe.formats.rounding import CODE_MAX, E4M3_MAX, e4m3_scales, e8m0_scales, nearest_codes, one_if_zero
-from nibblemoe.formats.search import best_scales, column_importance, column_peaks
 from nibblemoe.formats.spec import NVFP4, Format, format_named, join_nibbles
 from nibblemoe.formats.tensor import Fp4Tensor
+from nibblemoe.quantization.search import best_scales, column_importance, column_peaks
 
 METHODS = ("nearest", "search")
 WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)

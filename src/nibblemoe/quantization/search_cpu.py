@@ -4,8 +4,7 @@ import numba
 import numpy as np
 import torch
 
-from nibblemoe.formats.rounding import CODE_MAX
-from nibblemoe.formats.search import CARRIER
+from nibblemoe.formats.rounding import CARRIER, CODE_MAX
 
 _CODE_MAX, _CARRIER = np.float32(CODE_MAX), np.float32(CARRIER)
 _ONE, _TWO, _FOUR = np.float32(1), np.float32(2), np.float32(4)

@@ -14,7 +14,7 @@ import functools
 
 import torch
 
-from nibblemoe.formats.rounding import CODE_MAX, E8M0_MAX_BYTE, one_if_zero
+from nibblemoe.formats.rounding import CARRIER, CODE_MAX, E8M0_MAX_BYTE, one_if_zero
 
 # Steps from the plain scale's byte, and the bytes allowed. An E4M3 step is 6 to 12%, and an E8M0 step doubles.
 _CANDIDATES = {
@@ -25,7 +25,6 @@ _OUTLIER = 8.0  # times its row's root mean square, which a normal distribution 
 _OUTLIER_RARITY = 64  # at most one column in this many counts for more
 _OUTLIER_IMPORTANCE = 16.0
 _EXPONENT_BITS = 0x7F800000
-CARRIER = 2.0**22  # a float32 that is this many times a power of two keeps only halves of that power
 
 
 def column_peaks(rows: torch.Tensor) -> torch.Tensor:
@@ -55,7 +54,7 @@ def best_scales(
     sizes, importance = (each.expand_as(values).movedim(-1, 0).contiguous().flatten(1) for each in (values, importance))
     choose = least_error
     if values.is_cpu:
-        from nibblemoe.formats import search_cpu  # Numba is slow to import
+        from nibblemoe.quantization import search_cpu  # Numba is slow to import
 
         choose = search_cpu.least_error
     best = choose(sizes.abs(), importance, units)

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import nibblemoe as nm
-from nibblemoe.formats import search, search_cpu
 from nibblemoe.formats.spec import FORMATS, MAGNITUDES
-from tests.formats.test_quantize import assert_same_bits, formats, random_weights
+from nibblemoe.quantization import search, search_cpu
 from tests.memory import peak_growth
+from tests.quantization.test_quantize import assert_same_bits, formats, random_weights
 
 
 def block_errors(w, q):
@@ -91,7 +91,7 @@ def test_a_strided_stack_in_pieces_equals_its_matrices_taken_whole(format, piece
     w = with_outliers(3, 2, 6, 256, seed=piece).transpose(0, 1)
     w[..., 0, 200] = 100 * w[..., 0, :].abs().amax(-1)
     expected = [[nm.quantize(matrix.contiguous(), format, method="search") for matrix in stack] for stack in w]
-    monkeypatch.setattr(importlib.import_module("nibblemoe.formats.quantize"), "_CPU_PIECE", piece)
+    monkeypatch.setattr(importlib.import_module("nibblemoe.quantization.weights"), "_CPU_PIECE", piece)
     got = nm.quantize(w, format, method="search")
     for i, j in torch.cartesian_prod(torch.arange(2), torch.arange(3)).tolist():
         assert_same_bits(got[i][j], expected[i][j])

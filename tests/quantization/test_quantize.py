@@ -58,7 +58,7 @@ def test_every_weight_takes_the_nearest_code(format, dtype):
 def test_a_strided_stack_in_pieces_equals_its_matrices_taken_whole(format, piece, monkeypatch):
     w = random_weights(3, 2, 160, 10, seed=piece).permute(1, 0, 3, 2)[:, :, ::2]  # [2, 3, 5, 160]
     expected = [[nm.quantize(matrix.contiguous(), format) for matrix in stack] for stack in w]
-    monkeypatch.setattr(importlib.import_module("nibblemoe.formats.quantize"), "_CPU_PIECE", piece)
+    monkeypatch.setattr(importlib.import_module("nibblemoe.quantization.weights"), "_CPU_PIECE", piece)
     got = nm.quantize(w, format)
     for i, j in torch.cartesian_prod(torch.arange(2), torch.arange(3)).tolist():
         assert_same_bits(got[i][j], expected[i][j])
