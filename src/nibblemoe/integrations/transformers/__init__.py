@@ -9,6 +9,7 @@ cpu_linear  a faster step for the other linear layers on the CPU
 placement   which device each module goes to
 load        fills the skeleton
 save        what `save_pretrained` writes
+_private    the names that transformers does not promise to keep
 decode      one sequence, token by token, with `graph` and `step` for a GPU
 """
 

@@ -15,6 +15,7 @@ from nibblemoe.checkpoint.config import Claim, ModelConfig, Quantization
 from nibblemoe.checkpoint.errors import CheckpointError
 from nibblemoe.checkpoint.families import Family
 from nibblemoe.formats.activation import ACTIVATIONS, Activation
+from nibblemoe.integrations.transformers import _private
 from nibblemoe.layers.shard import refuse_partial
 from nibblemoe.reference.experts import gated_activation, plain_activation
 
@@ -31,7 +32,7 @@ class RoutedExperts(nn.Module):
         self._normalize = None
         if getattr(original, "has_post_expert_norm", False):
             self.post_expert_norm = original.post_expert_norm
-            self._normalize = type(original)._apply_post_expert_norm
+            self._normalize = _private.post_expert_norm(type(original))
 
     def forward(self, x: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> torch.Tensor:
         if self._normalize is None:
@@ -115,8 +116,8 @@ def _identify_activation(module: Any, family: Family) -> Activation | None:
     gate, up = torch.cartesian_prod(*[torch.cat([-sizes, sizes])] * 2).unbind(1)
     if not family.gated:
         theirs = module.act_fn(up)
-    elif hasattr(module, "_apply_gate"):
-        theirs = module._apply_gate(torch.stack([gate, up], int(family.interleaved)).reshape(1, -1))[0]
+    elif apply_gate := _private.gate_function(module):
+        theirs = apply_gate(torch.stack([gate, up], int(family.interleaved)).reshape(1, -1))[0]
     else:
         theirs = module.act_fn(gate) * up
     slack = 1e-6 * (1 + up.abs())  # float32's error in an activation near 0, once multiplied by `up`

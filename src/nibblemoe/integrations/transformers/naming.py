@@ -16,6 +16,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from nibblemoe.integrations.transformers import _private
 from nibblemoe.integrations.transformers.experts import layer_index
 from nibblemoe.integrations.transformers.skeleton import Skipped
 
@@ -69,5 +70,5 @@ class Namer:
             return reason
         if (index := layer_index(name)) is not None and index >= self._model.config.get_text_config().num_hidden_layers:
             return DRAFT
-        ignored = self._model._keys_to_ignore_on_load_unexpected or ()
+        ignored = _private.ignored_tensors(self._model) or ()
         return UNUSED if any(re.search(pattern, name) for pattern in ignored) else None

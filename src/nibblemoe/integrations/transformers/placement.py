@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
-from transformers.integrations.accelerate import _get_device_map, check_and_set_device_map
+from transformers.integrations.accelerate import check_and_set_device_map
 
-from nibblemoe.integrations.transformers import Device
+from nibblemoe.integrations.transformers import Device, _private
 from nibblemoe.ops.library import architecture
 
 
@@ -42,7 +42,7 @@ class Placement:
 
     def resolve(self, model: PreTrainedModel) -> Devices:
         """`model` is on the meta device, and its tensors have the sizes that the loaded ones will have."""
-        device_map = _get_device_map(model, self.device_map, self.max_memory, None)
+        device_map = _private.resolve_device_map(model, self.device_map, self.max_memory, None)
         if on_disk := [path or "the whole model" for path, device in device_map.items() if device == "disk"]:
             raise ValueError(
                 f"device_map leaves {on_disk[0]} on disk, where packed weights cannot run; allow it more memory"
@@ -74,7 +74,7 @@ class Devices:
             # With a GPU as the main device, accelerate would copy the host's weights to it for every call.
             main = "cpu" if torch.device("cpu") in self.named.values() else None
             names = {path: "cpu" if device.type == "cpu" else device.index for path, device in self.named.items()}
-            dispatch_model(model, names, main_device=main, skip_keys=model._skip_keys_device_placement)
+            dispatch_model(model, names, main_device=main, skip_keys=_private.unmoved_arguments(model))
 
 
 def usable(device: Device) -> torch.device:

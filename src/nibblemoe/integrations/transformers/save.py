@@ -20,6 +20,7 @@ from nibblemoe.checkpoint.layout import Layout
 from nibblemoe.checkpoint.write import declare
 from nibblemoe.checkpoint.write.encoding import DIALECTS, MODELOPT, encode
 from nibblemoe.formats.spec import FORMATS, MXFP4, NVFP4
+from nibblemoe.integrations.transformers import _private
 from nibblemoe.integrations.transformers.experts import RoutedExperts
 from nibblemoe.integrations.transformers.inventory import Inventory
 from nibblemoe.integrations.transformers.linears import Fp8Linear, QuantizedLinear
@@ -35,7 +36,7 @@ _log = logging.getLogger("nibblemoe")
 def enable_saving(model: PreTrainedModel, inventory: Inventory) -> None:
     spellings = {path: _spellings(stored.layout) for path, stored in inventory.experts.items()}
     model.hf_quantizer = PackedWeights(inventory.transforms, spellings)
-    model._weight_conversions = []  # undone by us, since a renaming meant for another module may match an expert
+    _private.set_conversions(model, [])  # undone by us, since a renaming meant for another module may match an expert
 
 
 class PackedWeights(HfQuantizer):
@@ -90,7 +91,7 @@ class PackedWeights(HfQuantizer):
     def _plain_tensors(self, model: PreTrainedModel) -> Tensors:
         """What transformers would save of the modules that are not quantised."""
         as_loaded = copy.copy(model)
-        as_loaded._weight_conversions = self._transforms
+        _private.set_conversions(as_loaded, self._transforms)
         return revert_weight_conversion(as_loaded, remove_tied_weights_from_state_dict(_plain_state(model), model))
 
     def _saved_name(self, path: str) -> str:

@@ -12,6 +12,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, in
 
 from nibblemoe.checkpoint.errors import CheckpointError
 from nibblemoe.checkpoint.source import CONFIG, Folder, one_line
+from nibblemoe.integrations.transformers import _private
 
 _GENERATION_CONFIG = "generation_config.json"
 _RUNS_AS = {"kimi_k2": "deepseek_v3"}
@@ -36,7 +37,7 @@ def build_skeleton(source: Folder, dtype: torch.dtype, attn_implementation: str 
     model_class, config = _language_model(config, where)
     try:
         with torch.device("meta"), initialization.meta_device_safe_creation_ops():
-            model = model_class._from_config(config, dtype=dtype, attn_implementation=attn_implementation)
+            model = _private.from_config(model_class, config, dtype=dtype, attn_implementation=attn_implementation)
     except (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError) as error:
         cause = f"{error} is not a name that it knows" if isinstance(error, KeyError) else one_line(error)
         raise CheckpointError(f"{where}: transformers cannot build a {model_class.__name__}: {cause}") from error
@@ -118,7 +119,7 @@ def _is_built_from(module: nn.Module, config: PreTrainedConfig) -> bool:
 
 def _keep_in_float32(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """The tensors, such as a router's bias, that the family does not round to 16 bits."""
-    patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    patterns = _private.float32_patterns(model, dtype)
     for name, tensor in model.state_dict(keep_vars=True).items():
         # In transformers 5.17 this family's float32 norms would pass float32 on to layers that refuse it.
         if model.config.model_type == "deepseek_v4" and name.endswith("norm.weight"):
@@ -130,7 +131,7 @@ def _keep_in_float32(model: PreTrainedModel, dtype: torch.dtype) -> None:
 def _compute_buffers(model: PreTrainedModel) -> None:
     """transformers fills them in `initialize_weights`, which passes over the tensors that are marked as done."""
     for tensor in model.state_dict(keep_vars=True).values():
-        tensor._is_hf_initialized = True
+        _private.mark_initialized(tensor)
     for name, buffer in list(model.named_non_persistent_buffers()):
         owner, _, field = name.rpartition(".")
         setattr(model.get_submodule(owner), field, torch.empty(buffer.shape, dtype=buffer.dtype, device="cpu"))

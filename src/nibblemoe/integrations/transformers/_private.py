@@ -1,0 +1,36 @@
+"""Every private name of transformers that we use, so that a new release has one file to be checked against."""
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.integrations.accelerate import _get_device_map
+
+resolve_device_map = _get_device_map  # (model, device_map, max_memory, quantiser)
+unmoved_arguments = attrgetter("_skip_keys_device_placement")  # of a model: those that do not follow a device map
+ignored_tensors = attrgetter("_keys_to_ignore_on_load_unexpected")  # of a model: patterns, or None
+post_expert_norm = attrgetter("_apply_post_expert_norm")  # of an experts class: (module, rows, expert ids)
+
+
+def from_config(kind: type[PreTrainedModel], config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
+    return kind._from_config(config, **options)
+
+
+def float32_patterns(model: PreTrainedModel, dtype: torch.dtype) -> list[str]:
+    """Those of the tensors that stay in float32 in a model of `dtype`."""
+    return [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+
+
+def mark_initialized(tensor: Any) -> None:
+    tensor._is_hf_initialized = True
+
+
+def set_conversions(model: PreTrainedModel, transforms: list[Any]) -> None:
+    """The renamings and conversions that saving undoes."""
+    model._weight_conversions = transforms
+
+
+def gate_function(experts: torch.nn.Module) -> Any:
+    """From rows of gate and up together to their activation. None if the module has only an `act_fn`."""
+    return getattr(experts, "_apply_gate", None)
