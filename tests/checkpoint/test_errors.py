@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import nibblemoe as nm
-from nibblemoe.checkpoint.files import TensorFiles
+from nibblemoe.checkpoint.io.safetensors import TensorFiles
+from nibblemoe.checkpoint.io.source import Folder
 from nibblemoe.checkpoint.report import inspect_checkpoint
-from nibblemoe.checkpoint.source import Folder
 from tests.checkpoint.builders import (
     ENCODINGS,
     INDEX,

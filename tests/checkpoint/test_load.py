@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 import nibblemoe as nm
-from nibblemoe.checkpoint.families import FAMILIES
-from nibblemoe.checkpoint.files import Entry
+from nibblemoe.checkpoint.io.safetensors import Entry
+from nibblemoe.checkpoint.models.families import FAMILIES
 from tests.checkpoint.builders import (
     ENCODINGS,
     MODELS,

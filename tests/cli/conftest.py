@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from nibblemoe.checkpoint.write import quantize_checkpoint
+from nibblemoe.checkpoint.export import quantize_checkpoint
 
 TEMPLATE = (
     "{% for message in messages %}{{ message.role }} {{ message.content }} {% endfor %}"

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import nibblemoe as nm
-from nibblemoe.checkpoint.families import FAMILIES
-from nibblemoe.checkpoint.files import SINGLE
-from nibblemoe.checkpoint.write import convert
+from nibblemoe.checkpoint.export import convert
+from nibblemoe.checkpoint.io.safetensors import SINGLE
+from nibblemoe.checkpoint.models.families import FAMILIES
 from tests.checkpoint.builders import MODELS, assert_computes, copy_model, editing_json, random_stacks, write
-from tests.checkpoint.write.test_convert import plain_source, rounded_together
+from tests.checkpoint.export.test_convert import plain_source, rounded_together
 from tests.cli.test_main import run
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
@@ -180,9 +180,9 @@ def test_a_signal_whose_exception_is_swallowed_still_counts(capsys, source, tmp_
 def test_sudden_death_leaves_nothing_like_a_checkpoint(capsys, source, tmp_path):
     code = f"""
 import os
-from nibblemoe.checkpoint.families import FAMILIES
-from nibblemoe.checkpoint.files import SINGLE
-from nibblemoe.checkpoint.write import quantize_checkpoint
+from nibblemoe.checkpoint.models.families import FAMILIES
+from nibblemoe.checkpoint.io.safetensors import SINGLE
+from nibblemoe.checkpoint.export import quantize_checkpoint
 die_at_the_end = lambda done, total: done < total or os._exit(9)
 quantize_checkpoint({str(source)!r}, {str(tmp_path / "out")!r}, progress=die_at_the_end)
 """

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import nibblemoe as nm
-from nibblemoe.checkpoint.files import Entry
+from nibblemoe.checkpoint.io.safetensors import Entry
 from nibblemoe.checkpoint.stretch import _Window
 from nibblemoe.layers.share import Cut
 from nibblemoe.measure.error import worst_row_error

@@ -1,13 +1,14 @@
 """Reads safetensors checkpoints, turning each exporter's names and scale conventions into ours.
 
-source     a folder or a hub repository, as named files
-files      the safetensors files as one table of tensors
-config     config.json, with `families` for what a model_type implies
-names      which tensors are routed experts, with `dialects` for how a weight is encoded
-layout     one layer's tensors, checked from the headers alone
-read       one expert's tensors, checked and in canonical form
-linear     the same for a quantised dense layer
-write      new checkpoints, in other tools' layouts
+io       files, from a folder or the hub, as one table of tensors
+models   what config.json and the tensors' names say about the routed experts
+schemes  how a weight is encoded, with `declare` for how a config says so
+layout   one layer's tensors, checked from the headers alone
+read     one expert's tensors, checked and in canonical form
+linear   the same for a quantised dense layer
+load     from a checkpoint to a layer
+report   what `inspect` finds
+export   new checkpoints, in other tools' layouts
 """
 
 from nibblemoe.checkpoint.errors import CheckpointError

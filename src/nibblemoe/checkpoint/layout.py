@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from nibblemoe.checkpoint.config import ModelConfig
-from nibblemoe.checkpoint.dialects import BIAS, FLOATS, FP8, Dialect, identify
 from nibblemoe.checkpoint.errors import CheckpointError, listed
-from nibblemoe.checkpoint.files import INDEX, Entry, TensorFiles
-from nibblemoe.checkpoint.names import Name, names_by_layer, parse_name, usual_projection
-from nibblemoe.checkpoint.source import CONFIG
+from nibblemoe.checkpoint.io.safetensors import INDEX, Entry, TensorFiles
+from nibblemoe.checkpoint.io.source import CONFIG
+from nibblemoe.checkpoint.models.config import ModelConfig
+from nibblemoe.checkpoint.models.names import Name, names_by_layer, parse_name, usual_projection
+from nibblemoe.checkpoint.schemes import BIAS, FLOATS, FP8, Dialect, identify
 
 Fields = dict[str, Entry]  # one projection's tensors
 Projections = dict[tuple[int | None, str], Fields]  # by expert (None if fused) and role

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import torch
 
-from nibblemoe.checkpoint.config import Quantization
-from nibblemoe.checkpoint.dialects import FLOATS, FP8, Dialect, identify
 from nibblemoe.checkpoint.errors import CheckpointError, listed
-from nibblemoe.checkpoint.files import Entry, TensorFiles
+from nibblemoe.checkpoint.io.safetensors import Entry, TensorFiles
 from nibblemoe.checkpoint.layout import Fields
+from nibblemoe.checkpoint.models.config import Quantization
+from nibblemoe.checkpoint.schemes import FLOATS, FP8, Dialect, identify
 from nibblemoe.formats import Fp4Tensor
 from nibblemoe.formats.fp8 import Fp8Matrix
 from nibblemoe.formats.spec import MXFP4

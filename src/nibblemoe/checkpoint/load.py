@@ -10,13 +10,13 @@ from typing import Any, overload
 
 import torch
 
-from nibblemoe.checkpoint.config import ModelConfig, read_config
 from nibblemoe.checkpoint.errors import CheckpointError, ranges
-from nibblemoe.checkpoint.files import TensorFiles
+from nibblemoe.checkpoint.io.safetensors import TensorFiles
+from nibblemoe.checkpoint.io.source import open_source
 from nibblemoe.checkpoint.layout import StoredLayer, check_layer, find_layer
-from nibblemoe.checkpoint.names import names_by_layer
+from nibblemoe.checkpoint.models.config import ModelConfig, read_config
+from nibblemoe.checkpoint.models.names import names_by_layer
 from nibblemoe.checkpoint.read import read_expert
-from nibblemoe.checkpoint.source import open_source
 from nibblemoe.checkpoint.stretch import read_stretch
 from nibblemoe.formats.spec import Format, format_named
 from nibblemoe.layers.checks import check_options

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from nibblemoe.checkpoint.dialects import BIAS, FLOATS
 from nibblemoe.checkpoint.errors import CheckpointError
-from nibblemoe.checkpoint.files import Entry
+from nibblemoe.checkpoint.io.safetensors import Entry
 from nibblemoe.checkpoint.layout import Layout
+from nibblemoe.checkpoint.schemes import BIAS, FLOATS
 from nibblemoe.formats import NVFP4, Fp4Tensor
 from nibblemoe.layers.experts import Projection
 from nibblemoe.quantization import quantize

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from nibblemoe.checkpoint.config import ModelConfig, read_config
-from nibblemoe.checkpoint.dialects import FP8
 from nibblemoe.checkpoint.errors import CheckpointError, ranges
-from nibblemoe.checkpoint.files import TensorFiles
+from nibblemoe.checkpoint.io.safetensors import TensorFiles
+from nibblemoe.checkpoint.io.source import CONFIG, open_source
 from nibblemoe.checkpoint.layout import check_layer, find_layer
-from nibblemoe.checkpoint.names import layers_named, names_by_layer
+from nibblemoe.checkpoint.models.config import ModelConfig, read_config
+from nibblemoe.checkpoint.models.names import layers_named, names_by_layer
 from nibblemoe.checkpoint.read import check_expert
-from nibblemoe.checkpoint.source import CONFIG, open_source
+from nibblemoe.checkpoint.schemes import FP8
 
 
 @dataclass

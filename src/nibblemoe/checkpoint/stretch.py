@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from nibblemoe.checkpoint.dialects import BIAS
 from nibblemoe.checkpoint.errors import CheckpointError
-from nibblemoe.checkpoint.files import Entry
+from nibblemoe.checkpoint.io.safetensors import Entry
 from nibblemoe.checkpoint.layout import Fields, Layout
 from nibblemoe.checkpoint.read import check_expert, read_expert
+from nibblemoe.checkpoint.schemes import BIAS
 from nibblemoe.layers.share import narrow_inner
 from nibblemoe.layers.store import Projection
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from nibblemoe.checkpoint import load_experts
-from nibblemoe.checkpoint.dialects import FP8
-from nibblemoe.checkpoint.files import TensorFiles
+from nibblemoe.checkpoint.io.safetensors import TensorFiles
+from nibblemoe.checkpoint.io.source import CONFIG, Folder, open_source
 from nibblemoe.checkpoint.layout import find_layer
-from nibblemoe.checkpoint.names import names_by_layer
-from nibblemoe.checkpoint.source import CONFIG, Folder, open_source
+from nibblemoe.checkpoint.models.names import names_by_layer
+from nibblemoe.checkpoint.schemes import FP8
 from nibblemoe.layers.experts import Fp4Experts
 from nibblemoe.measure.inputs import random_weights
 from nibblemoe.measure.shapes import Shape

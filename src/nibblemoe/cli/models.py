@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from nibblemoe.checkpoint.config import read_quantization
 from nibblemoe.checkpoint.errors import CheckpointError, listed
-from nibblemoe.checkpoint.source import one_line, open_source
+from nibblemoe.checkpoint.io.source import one_line, open_source
+from nibblemoe.checkpoint.models.config import read_quantization
 from nibblemoe.cli.options import choice, option
 from nibblemoe.formats.spec import FORMATS
 from nibblemoe.integrations import load_model

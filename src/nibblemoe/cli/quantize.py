@@ -13,11 +13,11 @@ import torch
 import typer
 from rich.filesize import decimal
 
-from nibblemoe.checkpoint.config import ModelConfig, read_config, read_quantization
 from nibblemoe.checkpoint.errors import CheckpointError, listed
-from nibblemoe.checkpoint.source import CONFIG, Folder
-from nibblemoe.checkpoint.write.convert import Summary, quantize_checkpoint
-from nibblemoe.checkpoint.write.encoding import DIALECTS, MODELOPT
+from nibblemoe.checkpoint.export.convert import Summary, quantize_checkpoint
+from nibblemoe.checkpoint.export.encoding import DIALECTS, MODELOPT
+from nibblemoe.checkpoint.io.source import CONFIG, Folder
+from nibblemoe.checkpoint.models.config import ModelConfig, read_config, read_quantization
 from nibblemoe.cli.options import DEVICE_HELP, choice, chosen_device, option
 from nibblemoe.cli.progress import Report, progress_bar
 from nibblemoe.formats.spec import FORMATS

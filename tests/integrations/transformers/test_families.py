@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import nibblemoe as nm
-from nibblemoe.checkpoint.config import read_config
-from nibblemoe.checkpoint.source import open_source
-from nibblemoe.checkpoint.write import quantize_checkpoint
+from nibblemoe.checkpoint.export import quantize_checkpoint
+from nibblemoe.checkpoint.io.source import open_source
+from nibblemoe.checkpoint.models.config import read_config
 from nibblemoe.integrations.transformers.decode import stream_tokens
 from nibblemoe.integrations.transformers.linears import Fp8Linear
 from tests.checkpoint.builders import ENCODINGS, write

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
 
-from nibblemoe.checkpoint.config import Claim, ModelConfig, Quantization
 from nibblemoe.checkpoint.errors import CheckpointError
-from nibblemoe.checkpoint.families import Family
+from nibblemoe.checkpoint.models.config import Claim, ModelConfig, Quantization
+from nibblemoe.checkpoint.models.families import Family
 from nibblemoe.formats.activation import ACTIVATIONS, Activation
 from nibblemoe.integrations.transformers import _private
 from nibblemoe.layers.shard import refuse_partial

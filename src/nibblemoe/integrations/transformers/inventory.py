@@ -13,14 +13,14 @@ from transformers.core_model_loading import (
     dot_natural_key,
 )
 
-from nibblemoe.checkpoint.config import ModelConfig, Quantization
-from nibblemoe.checkpoint.dialects import BIAS
 from nibblemoe.checkpoint.errors import CheckpointError, listed
-from nibblemoe.checkpoint.files import INDEX, Entry, TensorFiles
+from nibblemoe.checkpoint.io.safetensors import INDEX, Entry, TensorFiles
+from nibblemoe.checkpoint.io.source import CONFIG
 from nibblemoe.checkpoint.layout import Layout, check_layer, find_layer
 from nibblemoe.checkpoint.linear import StoredLinear, find_linears
-from nibblemoe.checkpoint.names import names_by_layer, parse_name
-from nibblemoe.checkpoint.source import CONFIG
+from nibblemoe.checkpoint.models.config import ModelConfig, Quantization
+from nibblemoe.checkpoint.models.names import names_by_layer, parse_name
+from nibblemoe.checkpoint.schemes import BIAS
 from nibblemoe.integrations.transformers.experts import describe, find_experts, layer_index
 from nibblemoe.integrations.transformers.naming import TOWER, Namer
 

@@ -17,15 +17,15 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from nibblemoe.checkpoint.config import read_quantization
-from nibblemoe.checkpoint.dialects import BIAS
 from nibblemoe.checkpoint.errors import CheckpointError
-from nibblemoe.checkpoint.files import Entry, TensorFiles
+from nibblemoe.checkpoint.io.safetensors import Entry, TensorFiles
+from nibblemoe.checkpoint.io.source import one_line, open_source
 from nibblemoe.checkpoint.layout import Layout
 from nibblemoe.checkpoint.linear import StoredLinear
 from nibblemoe.checkpoint.load import LoadOptions, build_layer
+from nibblemoe.checkpoint.models.config import read_quantization
 from nibblemoe.checkpoint.read import row_slices
-from nibblemoe.checkpoint.source import one_line, open_source
+from nibblemoe.checkpoint.schemes import BIAS
 from nibblemoe.formats.fp8 import Fp8Matrix
 from nibblemoe.formats.spec import Format
 from nibblemoe.integrations.transformers.cpu_linear import use_cpu_kernel

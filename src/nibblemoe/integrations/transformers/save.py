@@ -15,10 +15,10 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from nibblemoe.checkpoint.dialects import BIAS, GPT_OSS, Dialect
+from nibblemoe.checkpoint import declare
+from nibblemoe.checkpoint.export.encoding import DIALECTS, MODELOPT, encode
 from nibblemoe.checkpoint.layout import Layout
-from nibblemoe.checkpoint.write import declare
-from nibblemoe.checkpoint.write.encoding import DIALECTS, MODELOPT, encode
+from nibblemoe.checkpoint.schemes import BIAS, GPT_OSS, Dialect
 from nibblemoe.formats.spec import FORMATS, MXFP4, NVFP4
 from nibblemoe.integrations.transformers import _private
 from nibblemoe.integrations.transformers.experts import RoutedExperts

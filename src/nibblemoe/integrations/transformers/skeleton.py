@@ -11,7 +11,7 @@ from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, initialization
 
 from nibblemoe.checkpoint.errors import CheckpointError
-from nibblemoe.checkpoint.source import CONFIG, Folder, one_line
+from nibblemoe.checkpoint.io.source import CONFIG, Folder, one_line
 from nibblemoe.integrations.transformers import _private
 
 _GENERATION_CONFIG = "generation_config.json"

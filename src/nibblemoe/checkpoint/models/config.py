@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from nibblemoe.checkpoint.errors import CheckpointError
-from nibblemoe.checkpoint.families import ACTIVATION_NAMES, FAMILIES, Family
-from nibblemoe.checkpoint.source import CONFIG, Folder
+from nibblemoe.checkpoint.io.source import CONFIG, Folder
+from nibblemoe.checkpoint.models.families import ACTIVATION_NAMES, FAMILIES, Family
 from nibblemoe.formats.activation import Activation
 
 QUANT_CONFIG = "hf_quant_config.json"

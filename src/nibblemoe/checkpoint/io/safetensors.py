@@ -17,7 +17,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from nibblemoe.checkpoint.errors import CheckpointError
-from nibblemoe.checkpoint.source import Folder
+from nibblemoe.checkpoint.io.source import Folder
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from nibblemoe.checkpoint.dialects import CT_MXFP4, CT_NVFP4, MODELOPT_MXFP4, MODELOPT_NVFP4, Dialect
+from nibblemoe.checkpoint.schemes import CT_MXFP4, CT_NVFP4, MODELOPT_MXFP4, MODELOPT_NVFP4, Dialect
 from nibblemoe.formats.spec import NVFP4
 from nibblemoe.formats.tensor import Fp4Tensor
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from nibblemoe.checkpoint.dialects import Dialect
-from nibblemoe.checkpoint.files import Entry
-from nibblemoe.checkpoint.write.encoding import encode
-from nibblemoe.checkpoint.write.shard import Slot
+from nibblemoe.checkpoint.export.encoding import encode
+from nibblemoe.checkpoint.io.safetensors import Entry
+from nibblemoe.checkpoint.io.shard import Slot
+from nibblemoe.checkpoint.schemes import Dialect
 from nibblemoe.formats.spec import Format
 from nibblemoe.formats.tensor import Fp4Tensor
 from nibblemoe.quantization.weights import largest_weights, quantize_under

@@ -12,17 +12,17 @@ from typing import Any
 
 import torch
 
-from nibblemoe.checkpoint.config import QUANT_CONFIG, ModelConfig, read_config, read_quantization
-from nibblemoe.checkpoint.dialects import GPT_OSS
+from nibblemoe.checkpoint import declare
 from nibblemoe.checkpoint.errors import CheckpointError
-from nibblemoe.checkpoint.files import INDEX, SINGLE, TensorFiles
-from nibblemoe.checkpoint.source import CONFIG, Folder, open_source
-from nibblemoe.checkpoint.write import declare
-from nibblemoe.checkpoint.write.encoding import DIALECTS, MODELOPT
-from nibblemoe.checkpoint.write.folder import check_absent, new_folder
-from nibblemoe.checkpoint.write.plan import ATTENTION, SHARED_EXPERTS, Plan, Recipe, make_plan
-from nibblemoe.checkpoint.write.shard import write_shard
-from nibblemoe.checkpoint.write.steps import Copy, Pieces, Step
+from nibblemoe.checkpoint.export.encoding import DIALECTS, MODELOPT
+from nibblemoe.checkpoint.export.plan import ATTENTION, SHARED_EXPERTS, Plan, Recipe, make_plan
+from nibblemoe.checkpoint.export.steps import Copy, Pieces, Step
+from nibblemoe.checkpoint.io.folder import check_absent, new_folder
+from nibblemoe.checkpoint.io.safetensors import INDEX, SINGLE, TensorFiles
+from nibblemoe.checkpoint.io.shard import write_shard
+from nibblemoe.checkpoint.io.source import CONFIG, Folder, open_source
+from nibblemoe.checkpoint.models.config import QUANT_CONFIG, ModelConfig, read_config, read_quantization
+from nibblemoe.checkpoint.schemes import GPT_OSS
 from nibblemoe.formats.spec import format_named
 from nibblemoe.quantization.weights import check_method
 

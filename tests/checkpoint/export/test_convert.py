@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file
 
 import nibblemoe as nm
+from nibblemoe.checkpoint.declare import wildcards
+from nibblemoe.checkpoint.export import quantize_checkpoint, steps
 from nibblemoe.checkpoint.report import inspect_checkpoint
-from nibblemoe.checkpoint.write import quantize_checkpoint, steps
-from nibblemoe.checkpoint.write.declare import wildcards
 from tests.checkpoint.builders import INDEX, assert_computes, config_for, per_expert, random_stacks, write
 from tests.memory import peak_growth
 
@@ -165,5 +165,5 @@ def test_memory_does_not_grow_with_the_shards(tmp_path):
     source = plain_source(
         tmp_path / "source", stacks, extra=head | {"model.embed_tokens.weight": head["lm_head.weight"]}, shards=3
     )
-    setup = "from nibblemoe.checkpoint.write import quantize_checkpoint; nibblemoe.quantize(torch.ones(512, 512))"
+    setup = "from nibblemoe.checkpoint.export import quantize_checkpoint; nibblemoe.quantize(torch.ones(512, 512))"
     assert peak_growth(setup, f"quantize_checkpoint({str(source)!r}, {str(tmp_path / 'out')!r})") < 24 * 2**20

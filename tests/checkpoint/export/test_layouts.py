@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 
-from nibblemoe.checkpoint.write import quantize_checkpoint
+from nibblemoe.checkpoint.export import quantize_checkpoint
 from nibblemoe.integrations import load_model
 from tests.checkpoint.builders import MODELS, write
-from tests.checkpoint.write.test_convert import dialects, formats, tensors_of
+from tests.checkpoint.export.test_convert import dialects, formats, tensors_of
 
 transformers = pytest.importorskip("transformers")
 

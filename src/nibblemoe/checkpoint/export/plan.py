@@ -6,15 +6,15 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from nibblemoe.checkpoint.config import ModelConfig
-from nibblemoe.checkpoint.dialects import BIAS, FLOATS, GPT_OSS, UNQUANTIZED, Dialect
 from nibblemoe.checkpoint.errors import CheckpointError
-from nibblemoe.checkpoint.files import Entry, TensorFiles
+from nibblemoe.checkpoint.export.encoding import DIALECTS, MODELOPT
+from nibblemoe.checkpoint.export.steps import Copy, Extract, Part, Round, RoundStack, Step
+from nibblemoe.checkpoint.io.safetensors import Entry, TensorFiles
 from nibblemoe.checkpoint.layout import Layout, StoredLayer, check_layer, find_layer
-from nibblemoe.checkpoint.names import names_by_layer
+from nibblemoe.checkpoint.models.config import ModelConfig
+from nibblemoe.checkpoint.models.names import names_by_layer
 from nibblemoe.checkpoint.read import row_slices
-from nibblemoe.checkpoint.write.encoding import DIALECTS, MODELOPT
-from nibblemoe.checkpoint.write.steps import Copy, Extract, Part, Round, RoundStack, Step
+from nibblemoe.checkpoint.schemes import BIAS, FLOATS, GPT_OSS, UNQUANTIZED, Dialect
 from nibblemoe.formats.spec import MXFP4, Format
 
 ATTENTION, SHARED_EXPERTS = "attention", "shared experts"
