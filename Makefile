@@ -13,6 +13,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check
 PIP := $(BIN)/python $(INSTALL)
 # The workers share the cores, so their idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile
+WHOLE_MODELS := tests/integrations/transformers tests/released/test_models.py
 ENVIRONMENT := $(VENV)/.installed
 PEERS := $(NIBBLEMOE_PEERS)/.fetched
 
@@ -30,7 +31,7 @@ test: $(ENVIRONMENT)
 # The tests of whole models again, under the oldest transformers that the package accepts. Its huggingface_hub lacks
 # the pytest plug-in that the one in .venv declares.
 test-transformers: .transformers/.installed
-	PYTHONPATH=$(CURDIR)/.transformers $(PYTEST) -p no:huggingface_hub tests/integrations/transformers $(ARGS)
+	PYTHONPATH=$(CURDIR)/.transformers $(PYTEST) -p no:huggingface_hub $(WHOLE_MODELS) $(ARGS)
 
 # The plug-in against vLLM's own classes, on the CPU. Run it whenever the plug-in or the layer's API changes.
 test-vllm: $(VLLM_VENV)/.installed

@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -120,16 +119,6 @@ def test_copies_are_equal_and_independent(device, duplicate):
     assert_same_layer(twin, layer)
     twin.load_state_dict(build(device, seed=1).state_dict())
     assert_same_layer(layer, build(device, limit=2.0))
-
-
-def test_a_pickle_and_a_state_dict_of_format_1_still_open():
-    stored = torch.load(Path(__file__).parent / "released" / "format_1.pt", weights_only=False)
-    filled = build("meta", Shape(32, 32, 2, 2, biases=True), limit=3.0)
-    filled.load_state_dict(stored["state"])
-    for layer in stored["layer"], filled:
-        assert list(layer.state_dict()) == list(stored["state"])
-        assert all(same_bits(value, stored["state"][key]) for key, value in layer.state_dict().items())
-        torch.testing.assert_close(layer(*stored["call"]), stored["out"])
 
 
 def test_a_layer_built_in_inference_mode_can_be_loaded_into_later():
