@@ -11,7 +11,7 @@ from nibblemoe.compat.cutedsl.custom_ops import nvfp4_moe_gemm, register_runner
 from nibblemoe.compat.cutedsl.kernel.moe.torch_scaled_grouped_mm import ceil_div, pad_and_swizzle_single
 from nibblemoe.compat.cutedsl.runner import CuTeDSLMoERunner
 from tests.builders import same_bits
-from tests.compat.oracle import decode, error, randn, swizzled
+from tests.oracle import decode, error, randn, swizzled
 
 E, H, I = 3, 448, 192
 FP4, E4M3 = torch.float4_e2m1fn_x2, torch.float8_e4m3fn

@@ -5,7 +5,7 @@ import nibblemoe as nm
 from nibblemoe.compat.dsv4.layers.grouped_linear import Nvfp4GroupedLinear
 from nibblemoe.compat.dsv4.ops.rope import inverse_rope_bf16
 from tests.builders import same_bits
-from tests.compat.oracle import decode, error, randn
+from tests.oracle import decode, error, randn
 
 G, HEADS, D, R = 4, 2, 256, 96
 K = HEADS * D

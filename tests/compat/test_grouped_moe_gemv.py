@@ -4,7 +4,7 @@ import torch
 from nibblemoe.compat import grouped_moe_gemv as gemv
 from nibblemoe.measure.error import worst_row_error
 from tests.builders import poisoned, same_bits
-from tests.compat.oracle import decode, error, randn, swizzled, swizzled_size
+from tests.oracle import decode, error, randn, swizzled, swizzled_size
 
 ROUNDED_ONCE = 3e-3  # a row's relative error after one rounding to bfloat16
 NAN = 0x7F

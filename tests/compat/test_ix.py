@@ -9,9 +9,9 @@ from torch.nn import functional
 from nibblemoe.compat import corex_moe_topk_softmax, ix_attn_bridge, ix_full_bridge, ix_moe_bridge
 from nibblemoe.compat.ixformer import functions
 from nibblemoe.reference.attention import paged_attention
+from tests import oracle
 from tests.builders import same_bits
-from tests.compat import oracle
-from tests.compat.oracle import error
+from tests.oracle import error
 from tests.paged import paged_batch
 
 ROUNDED = 5e-4  # one rounding to float16 costs 2e-4
