@@ -5,7 +5,7 @@ import nibblemoe as nm
 from nibblemoe.compat.dsv4.layers.grouped_linear import Nvfp4GroupedLinear
 from nibblemoe.compat.dsv4.ops.rope import inverse_rope_bf16
 from tests.builders import same_bits
-from tests.oracle import decode, error, randn
+from tests.oracle import decode, encode, error, randn
 
 G, HEADS, D, R = 4, 2, 256, 96
 K = HEADS * D
@@ -47,8 +47,8 @@ def test_the_projection(device, weight, compile_whole):
     out = layer.run(o)
     assert out.dtype == torch.bfloat16
     for group in range(G):
-        rows, matrix, _ = nm.reference.quantize_fp4(o.view(9, G, K)[:, group], global_scale=scale)
-        expected = decode(rows, matrix) * scale @ nm.quantize(weight[group].T).dequantize().cpu().double().T
+        rows = decode(*encode(o.view(9, G, K)[:, group], global_scale=scale)) * scale
+        expected = rows @ nm.quantize(weight[group].T).dequantize().cpu().double().T
         assert error(out[:, group], expected) < 4e-3
         assert 0.11 < error(out[:, group], exact[:, group]) < 0.15  # two operands at 0.095
     assert same_bits(compile_whole(layer.run)(o), out)

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from nibblemoe import Fp4Tensor, ops, reference
+from nibblemoe import Fp4Tensor, ops
 from nibblemoe.measure.error import worst_row_error
+from tests import oracle
 from tests.builders import fp4, same_bits
 from tests.ops.views import filler_is_intact, placed, randn, repeated
 
@@ -19,10 +20,7 @@ def random_fp4(*shape, seed=0):
 
 def stored(weight, device):
     """Codes, and swizzled scales whose padding is NaN."""
-    real = reference.swizzle_scales(torch.ones_like(weight.scales.view(torch.uint8))).bool()
-    return weight.codes.to(device), reference.swizzle_scales(weight.scales.view(torch.uint8)).where(real, 0x7F).to(
-        device
-    )
+    return weight.codes.to(device), oracle.swizzled(weight.scales, padding=0x7F).to(device)
 
 
 def operand(kind, tokens, columns, device):

@@ -5,16 +5,24 @@ import torch
 from safetensors.torch import load_file
 
 import nibblemoe as nm
-from nibblemoe import ops, reference
+from nibblemoe import ops
+from tests import oracle
 from tests.builders import same_bits
 from tests.ops.views import placed, repeated
 from tests.quantization.test_quantize import TENSORS, random_weights
+
+SCALE_DTYPES = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.float8_e8m0fnu}
 
 
 def assert_same(got, expected):
     for one, other in zip(got, expected, strict=True):
         assert one.shape == other.shape
         assert same_bits(one.cpu().flatten(), other.flatten())
+
+
+def by_definition(x, format, scale):
+    codes, scale_bytes = oracle.encode(x, format, scale)
+    return codes, scale_bytes.view(SCALE_DTYPES[format]), torch.as_tensor(scale, dtype=torch.float32)
 
 
 @pytest.mark.parametrize("case", ["random", "edge"])
@@ -25,6 +33,7 @@ def test_gives_the_exporters_bits(device, tool, format, case):
     assert torch.equal(codes, golden[f"{case}.packed"])
     assert torch.equal(scales.view(torch.uint8), golden[f"{case}.scale"].view(torch.uint8))
     assert factor == golden.get(f"{case}.global_scale", 1)
+    assert_same((codes, scales, factor), by_definition(golden[f"{case}.input"], format, factor))  # checks the oracle
 
 
 def test_a_given_scale_saturates_as_modelopt_does(device):
@@ -50,7 +59,7 @@ def test_equals_quantize_plain_and_swizzled(device, shape, format, dtype, layout
     x[..., -1, 3] = 40  # the largest value, where the last program finds it
     q, given = nm.quantize(x, format), placed(x, device, layout)
     assert_same(repeated(ops.quantize_fp4, given, format), (q.codes, q.scales, q.global_scale))
-    swizzled = q.codes, reference.swizzle_scales(q.scales), q.global_scale
+    swizzled = q.codes, oracle.swizzled(q.scales).view(q.scales.dtype), q.global_scale
     assert_same(repeated(ops.quantize_fp4, given, format, swizzled=True), swizzled)
 
 
@@ -61,7 +70,7 @@ def test_every_bfloat16_value_in_blocks_of_any_size(device, format, scale):
     nearby = (torch.arange(2**16) + 900 * torch.rand(2**16, generator=torch.Generator().manual_seed(0))).argsort()
     x = torch.stack([values, values[nearby]]).view(-1, 2048)
     got = repeated(ops.quantize_fp4, x.to(device), format, global_scale=scale)
-    assert_same(got, reference.quantize_fp4(x, format, global_scale=scale))
+    assert_same(got, by_definition(x, format, 1.0 if scale == "none" else scale))
     assert torch.equal(got[1].float().isnan(), ~x.view(*got[1].shape, -1).isfinite().all(-1))
 
 
@@ -104,7 +113,8 @@ def test_a_bad_value_or_scale_gives_nan_and_spares_other_matrices(device):
 @pytest.mark.parametrize("margin", [1, 4])
 def test_fills_the_callers_buffers_and_nothing_around_them(device, margin):
     x = random_weights(7, 80)
-    expected = reference.quantize_fp4(x, swizzled=True)
+    expected = list(by_definition(x, "nvfp4", x.abs().max().float() / 2688))
+    expected[1] = oracle.swizzled(expected[1]).view(torch.float8_e4m3fn)
     buffers = [
         torch.full((each.numel() + 2 * margin,), 0xFF, dtype=torch.uint8, device=device) for each in expected[:2]
     ]

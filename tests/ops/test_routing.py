@@ -95,7 +95,14 @@ def test_ties_go_to_the_lower_id_and_nan_ranks_first(device, experts, top_k, dty
     assert_same_routing(weights, logits.double().gather(1, ids.long()).softmax(1).float())
 
 
-@pytest.mark.parametrize("scoring", ["softmax", "sigmoid", "sqrt_softplus"])
+SCORES = {
+    "softmax": lambda logits: logits.exp() / logits.exp().sum(1, keepdim=True),
+    "sigmoid": lambda logits: 1 / (1 + (-logits).exp()),
+    "sqrt_softplus": lambda logits: logits.exp().log1p().sqrt(),
+}
+
+
+@pytest.mark.parametrize("scoring", SCORES)
 def test_grouped_ids_are_valid_and_distinct_whatever_the_logits(device, scoring):
     logits = awkward_logits(18)
     rule = {"scoring": scoring, "groups": 3, "top_groups": 2}
@@ -104,7 +111,8 @@ def test_grouped_ids_are_valid_and_distinct_whatever_the_logits(device, scoring)
         assert all(len(set(row)) == 12 and set(row) <= set(range(18)) for row in ids.tolist())
         assert all(len(set(row)) == 2 for row in (ids // 6).tolist())
         assert ids[0].tolist() == list(range(12))
-        assert torch.equal(weights.isnan(), reference.route(logits, 12, bias=bias, **rule).topk_weights.isnan())
+        chosen = SCORES[scoring](logits.double()).gather(1, ids.long())
+        assert_same_routing(weights, (chosen / (chosen.sum(1, keepdim=True) + 1e-20)).float())
 
 
 @pytest.mark.gpu

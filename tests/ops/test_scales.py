@@ -7,20 +7,13 @@ import torch
 from safetensors.torch import load_file
 
 from nibblemoe import ops
+from tests import oracle
 from tests.ops.views import placed, repeated
 from tests.quantization.test_quantize import TENSORS
 
 
 def random_bytes(*shape):
     return torch.randint(1, 256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(sum(shape)))
-
-
-def by_formula(scales):
-    rows, columns = scales.shape
-    across, r, c = -(-columns // 4), torch.arange(rows)[:, None], torch.arange(columns)
-    out = torch.zeros(-(-rows // 128) * across * 512, dtype=torch.uint8)
-    out[(r // 128 * across + c // 4) * 512 + r % 32 * 16 + r // 32 % 4 * 4 + c % 4] = scales
-    return out
 
 
 def test_equals_torchao(device):
@@ -35,7 +28,7 @@ def test_equals_torchao(device):
 def test_a_stack_there_and_back(device, rows, columns, layout):
     scales = random_bytes(2, rows, columns)
     swizzled = repeated(ops.swizzle_scales, placed(scales, device, layout))
-    assert torch.equal(swizzled, torch.stack([by_formula(matrix) for matrix in scales]))
+    assert torch.equal(swizzled, oracle.swizzled(scales))
     dirty = swizzled.where(swizzled != 0, 0xFF)
     assert torch.equal(repeated(ops.unswizzle_scales, placed(dirty, device, layout), rows, columns), scales)
 
@@ -56,7 +49,7 @@ def test_a_stack_there_and_back(device, rows, columns, layout):
 def test_assembly_has_one_shape_for_any_offsets(device, rows, offsets, meant, columns, dtype):
     scales = random_bytes(rows, columns)
     out, starts = repeated(ops.assemble_scales, scales.to(device), torch.tensor(offsets, dtype=dtype, device=device))
-    parts = [by_formula(scales[first:end]) for first, end in pairwise(meant or offsets)]
+    parts = [oracle.swizzled(scales[first:end]) for first, end in pairwise(meant or offsets)]
     assert out.shape == ((rows + 127 * len(parts)) // 128 * 128, -(-columns // 4) * 4)
     assert starts.dtype == torch.int32
     assert starts.tolist() == [sum(map(len, parts[:count])) // out.shape[1] for count in range(len(offsets))]
