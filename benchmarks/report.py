@@ -17,9 +17,9 @@ LINES = {  # label, colour and style
     "marlin": ("Marlin", "#000000", "-"),
 }
 LEGEND = (
-    "Times are in microseconds. A ratio is the fastest rival's time over the subject's, so above 1 the subject is "
-    'faster. "Of bf16" is the subject\'s share of the dense bfloat16 rate, and "error" its worst row against the '
-    "float32 reference."
+    "Times are in microseconds. A speed-up is the fastest rival's time over the subject's. "
+    '"Of bf16" is the subject\'s share of the dense bfloat16 rate, and "error" its worst row against the float32 '
+    "reference."
 )
 
 
@@ -33,7 +33,7 @@ def markdown(run: dict) -> str:
             f"{rows[0]['subject']} against {', '.join(rows[0]['rivals'])}: {results.summary(rows)}.",
             "\n".join(f"| {' | '.join(line)} |" for line in (heading, rule, *lines)),
         ]
-        if slower := [f"{row['shape']} at {row['tokens']}" for row in rows if (results.ratio(row) or 1) < 1]:
+        if slower := [f"{row['shape']} at {row['tokens']}" for row in rows if (results.speed_up(row) or 1) < 1]:
             parts.append(f"Slower than a rival: {', '.join(slower)}.")
         if failures := results.failures(rows):
             parts.append("\n".join(f"- {failure}" for failure in failures))
@@ -73,7 +73,7 @@ def plot(run: dict, path: Path) -> None:
         panel.grid(alpha=0.25)
         panel.spines[["top", "right"]].set_visible(False)
     panels[0, 0].set_ylim(bottom=0)
-    figure.supylabel("speed relative to Marlin (higher is faster)", fontsize=10)
+    figure.supylabel("speed-up over Marlin", fontsize=10)
     figure.suptitle(f"One whole MoE layer on {run['machine']['card']}")
     labels = [label for label, *_ in LINES.values() if label in handles]
     figure.legend([handles[label] for label in labels], labels, loc="outside lower center", ncols=6, frameon=False)

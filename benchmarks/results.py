@@ -28,7 +28,7 @@ def microseconds(row: dict, name: str) -> float | None:
     return None if "failure" in result else result.get("us")
 
 
-def ratio(row: dict) -> float | None:
+def speed_up(row: dict) -> float | None:
     subject, rivals = microseconds(row, row["subject"]), [microseconds(row, name) for name in row["rivals"]]
     times = [time for time in rivals if time is not None]
     return min(times) / subject if subject and times else None
@@ -46,14 +46,14 @@ def by_suite(run: dict) -> dict[str, list[dict]]:
 
 
 def summary(rows: list[dict]) -> str:
-    """The geometric mean and range of a suite's ratios, and how many rows they leave out."""
-    ratios = [value for value in map(ratio, rows) if value is not None]
-    if not ratios:
-        return "no row has a ratio"
-    text = f"geometric mean {statistics.geometric_mean(ratios):.2f}, worst {min(ratios):.2f}, best {max(ratios):.2f}"
-    if len(ratios) < len(rows):
-        text += f"; only {len(ratios)} of {len(rows)} rows have a ratio"
-    if partial := sum(lacks_a_rival(row) for row in rows if ratio(row) is not None):
+    """The geometric mean and range of a suite's speed-ups, and how many rows they leave out."""
+    values = [value for value in map(speed_up, rows) if value is not None]
+    if not values:
+        return "no row has a speed-up"
+    text = f"geometric mean {statistics.geometric_mean(values):.2f}, worst {min(values):.2f}, best {max(values):.2f}"
+    if len(values) < len(rows):
+        text += f"; only {len(values)} of {len(rows)} rows have a speed-up"
+    if partial := sum(lacks_a_rival(row) for row in rows if speed_up(row) is not None):
         text += f"; {partial} lack a rival (*)"
     return text
 
@@ -72,9 +72,9 @@ def table(rows: list[dict], teraflops: float) -> list[list[str]]:
     """A suite as cells of text, the heading first. Times are in microseconds."""
     names, subject = rows[0]["contenders"], rows[0]["subject"]
     rounds_inputs = any("error_from_w4a16" in row["results"].get(subject, {}) for row in rows)
-    lines = [["shape", "tokens", "floor", *names, "ratio", "of bf16", "error", *["from w4a16"] * rounds_inputs]]
+    lines = [["shape", "tokens", "floor", *names, "speed-up", "of bf16", "error", *["from w4a16"] * rounds_inputs]]
     for row in rows:
-        value, time, result = ratio(row), microseconds(row, subject), row["results"].get(subject, {})
+        value, time, result = speed_up(row), microseconds(row, subject), row["results"].get(subject, {})
         errors = [result.get(key) for key in ("error", *["error_from_w4a16"] * rounds_inputs)]
         lines.append(
             [

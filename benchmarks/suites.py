@@ -1,4 +1,4 @@
-"""What is measured. A row's ratio is the time of its fastest rival over that of its subject."""
+"""What is measured. A row's speed-up is the time of its fastest rival over that of its subject."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ class Suite:
     tokens: tuple[int, ...] = STANDARD_TOKENS
     subject: str = "nibblemoe"
     rivals: tuple[str, ...] = FP4_PEERS
-    beside: tuple[str, ...] = ()  # timed and shown, but not in the ratio
+    beside: tuple[str, ...] = ()  # timed and shown, but not in the speed-up
     routing: str = "uniform"
     eager: bool = False
 

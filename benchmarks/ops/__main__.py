@@ -28,7 +28,7 @@ def families() -> list[str]:
 def line(result: Result) -> str:
     target = "" if result.target is None else f"{result.target:.2f}{'' if result.met else ' MISSED'}"
     times = f"{result.ours_microseconds:9.1f} | {result.baseline_microseconds:9.1f}"
-    return f"| {result.name:<48} | {times} | {result.ratio:5.2f} | {target:<6} | {result.baseline_name} |"
+    return f"| {result.name:<48} | {times} | {result.speed_up:8.2f} | {target:<6} | {result.baseline_name} |"
 
 
 def main() -> int:
@@ -47,7 +47,8 @@ def main() -> int:
         parser.error("this benchmark needs a CUDA device")
 
     versions = {name: metadata.version(name) for name in ("torch", "triton")}
-    print(f"| {'Row':<48} | Ours (us) | Base (us) | Ratio | Target | Baseline |\n|---|--:|--:|--:|---|---|", flush=True)
+    print(f"| {'Row':<48} | Ours (us) | Base (us) | Speed-up | Target | Baseline |")
+    print("|---|--:|--:|--:|---|---|", flush=True)
     results, wrong = [], []
     for found in outcomes(names, options.match, options.jobs) if options.jobs > 0 else map(outcome, rows):
         if isinstance(found, Result):

@@ -72,7 +72,7 @@ def row(case: Case, prefill: bool) -> Row:
         ),
         lambda *given: reference.paged_attention(*given[3:], causal=case.causal),
         "scaled_dot_product_attention",
-        target=1.5 if prefill else 1.3,
+        target=1 / 1.5 if prefill else 1 / 1.3,
     )
 
 

@@ -18,12 +18,12 @@ _READ_WORDS = 2048
 
 def rows() -> Iterator[Row]:
     for tokens in 1, 7:
-        for rounded, target in (False, 1.5), (True, 2.0):
+        for rounded, target in (False, 1 / 1.5), (True, 1 / 2):
             name = f"grouped_fp4_gemv {'w4a4' if rounded else 'w4a16'} {tokens} x 8 of {_N} x {_K}"
             ours, twin = (partial(_gemv, each.grouped_fp4_gemv) for each in (ops, reference))
             yield Row(name, partial(_gemv_inputs, tokens, rounded), ours, _bare_read, twin, "a bare read", target)
     for tokens, precision in (4, "w4a16"), (4, "w4a4"), (64, "w4a16"), (2048, "w4a16"):
-        yield _linear_row(tokens, 8, 1536, 8192, precision, 1 / 2.5 if (tokens, precision) == (4, "w4a16") else None)
+        yield _linear_row(tokens, 8, 1536, 8192, precision, 2.5 if (tokens, precision) == (4, "w4a16") else None)
     for tokens in 1, 64, 4096:
         yield _linear_row(tokens, 1, 4096, 4096, "w4a16", None)
     for count, columns, format, scale, swizzled in (

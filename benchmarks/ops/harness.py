@@ -23,7 +23,7 @@ class Row(NamedTuple):
     baseline: Callable[..., Any]
     reference: Callable[..., Any]
     baseline_name: str
-    target: float | None = 1.0  # the most that our time over the baseline's may be
+    target: float | None = 1.0  # the least speed-up
     tolerance: float = TOLERANCE  # of the worst row; integers and bytes must be equal
     check_baseline: bool = False  # against the reference too
 
@@ -38,12 +38,12 @@ class Result:
     target: float | None
 
     @property
-    def ratio(self) -> float:
-        return self.ours_microseconds / self.baseline_microseconds
+    def speed_up(self) -> float:
+        return self.baseline_microseconds / self.ours_microseconds
 
     @property
     def met(self) -> bool:
-        return self.target is None or self.ratio <= self.target
+        return self.target is None or self.speed_up >= self.target
 
 
 class WrongResult(Exception):

@@ -63,7 +63,7 @@ def test_peers_that_are_wrong_refuse_or_crash_are_reported_and_the_run_goes_on(t
         ("triton_kernels", ("10.0", "failed", "failed")),
         ("bf16", ("failed",) * 3),
         ("nibblemoe", ("10.0",) * 3),
-        ("ratio", ("1.00*",) * 3),
+        ("speed-up", ("1.00*",) * 3),
     }
     text = report.markdown(found)
     assert "humming on gpt-oss-120b at 1, 2, 3 tokens: wrong output: error 0.05" in text
@@ -93,11 +93,11 @@ def measured(*rows):
     return {"machine": MACHINE, "rows": planned}
 
 
-def test_ratios_are_over_the_faster_peer_that_was_right():
+def test_speed_ups_are_over_the_faster_peer_that_was_right():
     found = measured((80, 40, 10), (10, 20, 20), (40, -1, 10), (10, 10, -1))
-    assert [results.ratio(row) for row in found["rows"]] == [4, 0.5, 4, None]
+    assert [results.speed_up(row) for row in found["rows"]] == [4, 0.5, 4, None]
     text = report.markdown(found)
-    assert "geometric mean 2.00, worst 0.50, best 4.00; only 3 of 4 rows have a ratio; 1 lack a rival" in text
+    assert "geometric mean 2.00, worst 0.50, best 4.00; only 3 of 4 rows have a speed-up; 1 lack a rival" in text
     assert "Slower than a rival: qwen3-30b at 4." in text
     assert run.our_faults(found) == ["nibblemoe on qwen3-30b at 64 tokens (standard)"]
 

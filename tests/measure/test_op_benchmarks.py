@@ -37,5 +37,6 @@ def test_the_grouped_mm_baseline_is_checked_and_right():
         check(row._replace(baseline=lambda *given: 2 * grouped_mm_moe(*given)), inputs)
 
 
-def test_a_target_bounds_our_time_over_the_baselines():
-    assert [Result("row", 0, ours, 2, "peer", 1.5).met for ours in (3, 3.1)] == [True, False]
+def test_a_target_is_the_least_speed_up():
+    results = [Result("row", 0, ours, 3, "peer", 1.5) for ours in (1, 2, 2.5)]
+    assert [(result.speed_up, result.met) for result in results] == [(3, True), (1.5, True), (1.2, False)]
