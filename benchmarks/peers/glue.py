@@ -1,4 +1,4 @@
-"""The two element-wise steps around a peer's products, where vLLM's own are not in its MoE library.
+"""The two element-wise steps around a peer's GEMMs, where vLLM's own are not in its MoE library.
 
 Each is one launch and one pass over memory, as in vLLM, and skips the pairs whose expert is remote.
 """

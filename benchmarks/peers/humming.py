@@ -62,12 +62,12 @@ class Projection:
         )
 
     def tuned(self, pairs: int) -> tuple[Callable[..., torch.Tensor], int]:
-        """The product with Humming's tiles for this many local pairs, and the pairs in one tile."""
+        """The GEMM with Humming's tiles for this many local pairs, and the pairs in one tile."""
         from humming.tune import get_heuristics_config
 
         tuning = get_heuristics_config(self.config, pairs, gemm_type=self.gemm_type)
-        product = functools.partial(self._forward, tuning_config=json.dumps(tuning), valid_shape_m=pairs)
-        return product, tuning["block_shape"][0]
+        gemm = functools.partial(self._forward, tuning_config=json.dumps(tuning), valid_shape_m=pairs)
+        return gemm, tuning["block_shape"][0]
 
 
 class _Humming:
@@ -76,8 +76,8 @@ class _Humming:
     def __init__(self, shape: Shape, weights: Weights):
         require("humming")
         self.shape = shape
-        self.processors = torch.cuda.get_device_properties(weights.up.device).multi_processor_count
-        locks = torch.zeros(LOCKS_PER_SM * self.processors, dtype=torch.int32, device=weights.up.device)
+        self.num_sms = torch.cuda.get_device_properties(weights.up.device).multi_processor_count
+        locks = torch.zeros(LOCKS_PER_SM * self.num_sms, dtype=torch.int32, device=weights.up.device)
         self.up, self.down = (Projection(part, shape.format, self.gemm_type, locks) for part in stacks(shape, weights))
 
     def activate(self, x: torch.Tensor, **rows: Any) -> torch.Tensor:
@@ -91,7 +91,7 @@ class HummingIndexed(_Humming):
     def bind(self, call: Call, ranks: int) -> Callable[[], torch.Tensor]:
         pairs, routing = call.ids.numel(), global_routing(call.ids, self.shape.experts, ranks)
         (up, up_block), (down, down_block) = (part.tuned(-(-pairs // ranks)) for part in (self.up, self.down))
-        skips_remote_rows = ranks > 1 and pairs > 2 * self.processors
+        skips_remote_rows = ranks > 1 and pairs > 2 * self.num_sms
 
         def sort(block: int, local_rows: torch.Tensor | None = None) -> dict[str, torch.Tensor]:
             names = ("sorted_ids", "expert_ids", "num_tokens_padded")

@@ -48,7 +48,7 @@ def pack(stack: Stack, format: str) -> Packed:
     bias = None if stack.bias is None else stack.bias.view(-1, 4, 4, 2).transpose(1, 2).reshape(experts, n)
     if format == "mxfp4":
         return Packed(packed, bias, in_lane_order(stack.scales).view(torch.float8_e8m0fnu), None)
-    # Marlin keeps scale * 2^7 as unsigned E5M3, and takes the exponent bias of its decoding out of the global scale.
+    # Marlin keeps scale * 2^7 as unsigned E5M3, and moves its dequantiser's exponent bias into the global scale.
     e5m3 = ((stack.scales.view(torch.float8_e4m3fn).half() * 128).view(torch.int16) >> 7).to(torch.uint8)
     return Packed(packed, bias, in_lane_order(e5m3).view(torch.float8_e4m3fn), stack.global_scale * 2.0**119)
 
@@ -64,8 +64,8 @@ class Marlin:
         self.ops, self.shape = vllm_ops(), shape
         self.hidden, self.inner = padded = padded_sizes(shape)
         self.up, self.down = (pack(stack, shape.format) for stack in stacks(shape, weights, padded=padded))
-        processors = torch.cuda.get_device_properties(weights.up.device).multi_processor_count
-        self.locks = torch.zeros(BLOCKS_PER_SM * processors, dtype=torch.int32, device=weights.up.device)
+        num_sms = torch.cuda.get_device_properties(weights.up.device).multi_processor_count
+        self.locks = torch.zeros(BLOCKS_PER_SM * num_sms, dtype=torch.int32, device=weights.up.device)
 
     def bind(self, call: Call, ranks: int) -> Callable[[], torch.Tensor]:
         shape, ops = self.shape, self.ops
@@ -75,18 +75,25 @@ class Marlin:
         per_expert = -(-tokens // ranks) * top_k / shape.experts
         block = next((size for size in (8, 16, 32, 48) if per_expert / size < 0.9), 64)
 
-        def product(x: torch.Tensor, matrix: Packed, blocks: tuple[torch.Tensor, ...], n: int) -> torch.Tensor:
+        def gemm(x: torch.Tensor, matrix: Packed, blocks: tuple[torch.Tensor, ...], n: int) -> torch.Tensor:
             is_down = matrix is self.down
             weights = (matrix.words, matrix.bias, matrix.scales, None, matrix.global_scale, None, self.locks)
             pairs = (*blocks, call.weights, block, 1 if is_down else top_k, is_down)
             problem = (E2M1_TYPE_ID, x.shape[0], n, x.shape[1])
-            options = (False, True, False, -1, -1, -1)  # no atomics, float32 sums, no zero points, its own tiles
+            options = (
+                False,
+                True,
+                False,
+                -1,
+                -1,
+                -1,
+            )  # no atomics, a float32 accumulator, no zero points, its own tiles
             return ops.moe_wna16_marlin_gemm(x, x.new_empty(tokens * top_k, n), *weights, *pairs, *problem, *options)
 
         def run() -> torch.Tensor:
             blocks = sort_pairs(routing, block)
-            inner = activate(product(x, self.up, blocks, 2 * self.inner), shape.activation, local_ids)
-            slots, out = product(inner, self.down, blocks, self.hidden), torch.empty_like(x)
+            inner = activate(gemm(x, self.up, blocks, 2 * self.inner), shape.activation, local_ids)
+            slots, out = gemm(inner, self.down, blocks, self.hidden), torch.empty_like(x)
             ops.moe_sum(slots.view(tokens, top_k, -1), out, *remote)
             return out if self.hidden == shape.hidden else out[:, : shape.hidden]
 

@@ -1,4 +1,4 @@
-"""The `triton_kernels` that vLLM bundles for gpt-oss: MXFP4, with the activation fused into the first product."""
+"""The `triton_kernels` that vLLM bundles for gpt-oss: MXFP4, with the activation fused into the first GEMM."""
 
 from collections.abc import Callable
 from typing import Any
