@@ -1,4 +1,4 @@
-"""Greedy decoding of one sequence: the FP4 model, the bf16 model in transformers, and llama.cpp."""
+"""Greedy decoding of one sequence: the FP4 model, the bf16 model in each of its settings, and llama.cpp."""
 
 import json
 import statistics
@@ -11,14 +11,14 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
-from benchmarks.cpu.harness import print_heading, print_row
+from benchmarks.cpu.harness import SETTINGS, Setting, print_heading, print_row
 from nibblemoe.integrations import load_model
 from nibblemoe.integrations.transformers.cpu_linear import CpuLinear
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT = "The history of the printing press begins"
 NEW_TOKENS, ROUNDS, TARGET = 32, 3, 1.7
-OURS, IMPLEMENTATIONS = "nibblemoe", ("eager", "grouped_mm", "batched_mm")
+OURS = "nibblemoe"
 
 
 class _Clock:
@@ -46,28 +46,26 @@ def run(checkpoint: str, baseline: str, ggufs: Sequence[Path], llama_bench: str)
 
     def generate(name: str, model: PreTrainedModel) -> float:
         """Tokens a second, from the median step after the prompt's."""
-        if model is theirs:
-            model.set_experts_implementation(name)
         clock, lengths = _Clock(), {"min_new_tokens": NEW_TOKENS + 1, "max_new_tokens": NEW_TOKENS + 1}
         texts[name] = tokenizer.decode(model.generate(**prompt, **lengths, do_sample=False, streamer=clock)[0])
         return 1 / torch.tensor(clock.times[1:], dtype=torch.float64).diff().median().item()
 
-    def without_onednn() -> float:
-        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
-            return generate("grouped_mm", theirs)
+    def generate_in(setting: Setting) -> float:
+        theirs.set_experts_implementation(setting.experts)
+        with setting.applied():
+            return generate(str(setting), theirs)
 
-    peers = {f"transformers, bf16, {name}": partial(generate, name, theirs) for name in IMPLEMENTATIONS}
+    peers = {f"transformers, bf16, {setting}": partial(generate_in, setting) for setting in SETTINGS}
     others = {f"{OURS}, with PyTorch's dense layers": partial(generate, "plain", ours_plain)}
-    others |= {"transformers, bf16, grouped_mm, oneDNN off": without_onednn}
     others |= {f"llama.cpp, {path.name}": partial(_llama_rate, llama_bench, path) for path in ggufs}
     contenders = {OURS: partial(generate, OURS, ours)} | peers | others
     rounds = [{name: measure() for name, measure in contenders.items()} for _ in range(ROUNDS)]
     rates = {name: statistics.median(each[name] for each in rounds) for name in contenders}
     fastest = max(rates[name] for name in peers)
-    print_heading("Model", "Tokens a second", "Over the fastest bf16")
+    print_heading("Model", "Tokens a second", "Speed-up over the fastest bf16")
     for name, rate in rates.items():
         print_row(name, f"{rate:.1f}", f"{rate / fastest:.2f}")
-    print(f"\nFP4:  {texts[OURS]!r}\nbf16: {texts[IMPLEMENTATIONS[0]]!r}")
+    print(f"\nFP4:  {texts[OURS]!r}\nbf16: {texts[str(SETTINGS[0])]!r}")
     return [f"a speed-up of {TARGET}"] if rates[OURS] < TARGET * fastest else []
 
 
