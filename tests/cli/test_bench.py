@@ -205,8 +205,8 @@ def test_plot(report, tmp_path):
     assert (tmp_path / "times.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_plot_without_matplotlib_names_the_extra_before_measuring(run, monkeypatch, tmp_path):
+def test_a_plot_without_matplotlib_names_the_remedy_before_measuring(run, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "matplotlib.backend_bases", None)
     status, out, err = run(*SMALL, "--plot", tmp_path / "times.png")
     assert (status, out) == (1, "")
-    assert "nibblemoe[plot]" in err
+    assert "pip install matplotlib" in err

@@ -79,7 +79,7 @@ def check_plot(path: Path) -> None:
     try:
         from matplotlib.backend_bases import FigureCanvasBase
     except ImportError:
-        raise ValueError("--plot needs matplotlib: pip install 'nibblemoe[plot]'") from None
+        raise ValueError("--plot needs matplotlib: pip install matplotlib") from None
     if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise ValueError(f"--plot takes an image file such as .png, .svg or .pdf, got {path}")
     if not path.parent.is_dir():
