@@ -13,11 +13,13 @@ INSTALL := -m pip install --quiet --disable-pip-version-check
 PIP := $(BIN)/python $(INSTALL)
 # The workers share the cores, so their idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile
+# The oldest transformers' huggingface_hub lacks the pytest plug-in that the one in .venv declares.
+OLDEST_PYTEST := PYTHONPATH=$(CURDIR)/.transformers $(PYTEST) -p no:huggingface_hub
 WHOLE_MODELS := tests/integrations/transformers tests/released/test_models.py
 ENVIRONMENT := $(VENV)/.installed
 PEERS := $(NIBBLEMOE_PEERS)/.fetched
 
-.PHONY: demo test test-transformers test-vllm lint peers compile-check
+.PHONY: demo test test-transformers test-families test-vllm lint peers compile-check
 .PHONY: benchmark benchmark-ops benchmark-model benchmark-shards benchmark-cpu
 
 # One layer, checked and timed: on the GPU if there is one, else on the CPU.
@@ -28,10 +30,14 @@ demo: $(ENVIRONMENT)
 test: $(ENVIRONMENT)
 	$(PYTEST) $(ARGS)
 
-# The tests of whole models again, under the oldest transformers that the package accepts. Its huggingface_hub lacks
-# the pytest plug-in that the one in .venv declares.
+# The tests of whole models again, under the oldest transformers that the package accepts.
 test-transformers: .transformers/.installed
-	PYTHONPATH=$(CURDIR)/.transformers $(PYTEST) -p no:huggingface_hub $(WHOLE_MODELS) $(ARGS)
+	$(OLDEST_PYTEST) $(WHOLE_MODELS) $(ARGS)
+
+# Every family of both versions of transformers, where the two targets above take a few.
+test-families: .transformers/.installed
+	NIBBLEMOE_FAMILIES=all $(PYTEST) tests/integrations/transformers $(ARGS)
+	NIBBLEMOE_FAMILIES=all $(OLDEST_PYTEST) tests/integrations/transformers $(ARGS)
 
 # The plug-in against vLLM's own classes, on the CPU. Run it whenever the plug-in or the layer's API changes.
 test-vllm: $(VLLM_VENV)/.installed
