@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from benchmarks import results
 from nibblemoe import Fp4Experts, reference
-from nibblemoe.kernels import plan
+from nibblemoe.kernels.tuning import fp4 as plan
 from nibblemoe.layers.shard import ExpertsShard, Whole
 from nibblemoe.layers.share import Cut, Share
 from nibblemoe.measure import timing
@@ -87,7 +87,7 @@ class Bench:
             tune_for_arrivals(self.shard, self.shape.top_k)
 
     def launches(self, case: Case, calls: list[Call], arch: int) -> list:
-        from nibblemoe.kernels.gpu.experts import meta_launches
+        from nibblemoe.kernels.gpu.moe.experts import meta_launches
 
         self.tune(case)
         local, top_k, dtypes = self.shard.local, self.shape.top_k, (DTYPE, torch.int32, torch.float32)
@@ -120,7 +120,7 @@ def measure(shape: Shape, chosen: list[Case], device: torch.device) -> dict:
     benches = {share: Bench(shape, share, device) for share in {case.share for case in chosen}}
     calls = {case: benches[case.share].calls(case, 24 if on_gpu and case.tokens <= 1024 else 3) for case in chosen}
     if on_gpu:
-        from nibblemoe.kernels.gpu.launch import launcher
+        from nibblemoe.kernels.gpu.runtime.launch import launcher
 
         gpu = launcher(torch.cuda.current_device())  # compiles side by side
         gpu.prepare([each for case in chosen for each in benches[case.share].launches(case, calls[case], gpu.arch)])

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from nibblemoe.kernels import plan
 from nibblemoe.kernels.cpu import choice
+from nibblemoe.kernels.tuning import fp4 as plan
 
 pytest.register_assert_rewrite("tests.builders")
 

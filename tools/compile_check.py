@@ -20,10 +20,10 @@ import torch
 import triton
 
 from nibblemoe.formats.activation import ACTIVATIONS, Activation
-from nibblemoe.kernels.gpu.experts import meta_launches, possible_launches
-from nibblemoe.kernels.gpu.launch import Gpu, Launch, compile_launch
-from nibblemoe.kernels.plan import OLDEST_FP8_ARCH, Direct, Gemv, Plan
+from nibblemoe.kernels.gpu.moe.experts import meta_launches, possible_launches
+from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch, compile_launch
 from nibblemoe.kernels.spec import LayerSpec
+from nibblemoe.kernels.tuning.fp4 import OLDEST_FP8_ARCH, Direct, Gemv, Plan
 from nibblemoe.measure.shapes import SHAPES
 from tools import cases as families
 from tools import sass

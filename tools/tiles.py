@@ -7,10 +7,10 @@ from itertools import cycle, product
 import torch
 
 from nibblemoe.formats.activation import Activation
-from nibblemoe.kernels import plan
-from nibblemoe.kernels.blocks import BlockLayout
-from nibblemoe.kernels.records import RecordLayout
+from nibblemoe.kernels.layouts.block_scaled import BlockLayout
+from nibblemoe.kernels.layouts.records import RecordLayout
 from nibblemoe.kernels.spec import Geometry, LayerSpec, LinearSpec, Packed
+from nibblemoe.kernels.tuning import fp4 as plan
 
 _SIZES = 64, 512, 1024, 1088, 1536, 2048, 2112, 2880, 4096, 4160, 7168, 8256, 14336, 14400
 _TOKENS = 1, 2, 4, 8, 16, 32, 64, 128, 256, 1024

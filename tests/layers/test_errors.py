@@ -104,7 +104,7 @@ def test_a_gpu_that_cannot_run_the_layer_is_refused_with_the_reason(monkeypatch,
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Card")
     monkeypatch.setattr(ops, "gpu_kernels", ops.gpu_kernels.__wrapped__)
-    monkeypatch.setitem(sys.modules, "nibblemoe.kernels.gpu.experts", None)
+    monkeypatch.setitem(sys.modules, "nibblemoe.kernels.gpu.moe.experts", None)
     with pytest.raises(RuntimeError, match=message):
         ops.check_device(precision, torch.device("cuda"))
 

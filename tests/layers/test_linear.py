@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import nibblemoe as nm
-from nibblemoe.kernels import plan
+from nibblemoe.kernels.tuning import fp4 as plan
 from nibblemoe.measure.error import worst_row_error
 from tests.builders import fp4, same_bits
 from tests.ops.views import placed, randn, repeated

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from nibblemoe.kernels.attention import plan
+from nibblemoe.kernels.tuning import attention as plan
 from nibblemoe.measure.error import worst_row_error
 from nibblemoe.ops.attention import paged_attention
 from nibblemoe.reference.attention import paged_attention as reference

@@ -5,9 +5,9 @@ from itertools import product
 
 import torch
 
-from nibblemoe.kernels.attention.spec import HEAD_SIZES, UNBOUNDED, Paged
 from nibblemoe.kernels.gpu.attention import schedule
-from nibblemoe.kernels.gpu.launch import Gpu, Launch
+from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch
+from nibblemoe.kernels.paged import HEAD_SIZES, UNBOUNDED, Paged
 
 # Sequences, query tokens of each (None: decode without offsets), and keys of each.
 _FEW = [(1, None, 4096), (1, 4096, 4096)]

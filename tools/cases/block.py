@@ -5,8 +5,10 @@ from collections.abc import Iterator
 import torch
 
 from nibblemoe.formats.activation import Activation
-from nibblemoe.kernels.gpu import dense, norm, permute, rotary, routing, swiglu
-from nibblemoe.kernels.gpu.launch import Gpu, Launch
+from nibblemoe.kernels.gpu.elementwise import norm, rotary, swiglu
+from nibblemoe.kernels.gpu.moe import permute, routing
+from nibblemoe.kernels.gpu.moe import unquantized as dense
+from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch
 
 
 def launches(gpu: Gpu, everything: bool) -> Iterator[Launch]:

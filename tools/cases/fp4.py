@@ -8,11 +8,13 @@ import torch
 
 from nibblemoe.formats.activation import Activation
 from nibblemoe.formats.swizzle import assembled_rows, swizzled_bytes
-from nibblemoe.kernels import plan
-from nibblemoe.kernels.gpu import canonical_gemv, linear, quantize, swizzle
-from nibblemoe.kernels.gpu.experts import possible_launches
-from nibblemoe.kernels.gpu.launch import Gpu, Launch
+from nibblemoe.kernels.gpu.gemm import linear
+from nibblemoe.kernels.gpu.gemm import swizzled_gemv as canonical_gemv
+from nibblemoe.kernels.gpu.moe.experts import possible_launches
+from nibblemoe.kernels.gpu.quant import quantize, swizzle
+from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch
 from nibblemoe.kernels.spec import LayerSpec, LinearSpec
+from nibblemoe.kernels.tuning import fp4 as plan
 from tools.tiles import linear_streams, packed_on_meta
 
 _SILU = Activation.checked("silu", None, None, gated=True)

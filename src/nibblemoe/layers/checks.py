@@ -6,7 +6,7 @@ import torch
 
 from nibblemoe.formats import Fp4Tensor
 from nibblemoe.formats.tensor import scale_fault
-from nibblemoe.kernels.records import MAX_NVFP4_GLOBAL_SCALE
+from nibblemoe.kernels.layouts.records import MAX_NVFP4_GLOBAL_SCALE
 from nibblemoe.layers.store import Projection, expert_groups
 
 MAX_EXPERTS = 1024

@@ -11,9 +11,10 @@ from torch.nn import functional
 
 from nibblemoe.formats import Fp4Tensor
 from nibblemoe.formats.activation import Activation
-from nibblemoe.kernels.plan import NATIVE_WIDTHS
 from nibblemoe.kernels.spec import LayerSpec
-from nibblemoe.layers import native, stored_form
+from nibblemoe.kernels.tuning.fp4 import NATIVE_WIDTHS
+from nibblemoe.layers import block_scaled_check as native
+from nibblemoe.layers import stored_form
 from nibblemoe.layers.calibration import scale_for
 from nibblemoe.layers.checks import check_options, check_projections, check_values, input_scales
 from nibblemoe.layers.module import PackedModule

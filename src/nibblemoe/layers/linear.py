@@ -11,7 +11,8 @@ import torch
 from nibblemoe import reference
 from nibblemoe.formats import Fp4Tensor
 from nibblemoe.kernels.spec import LinearSpec
-from nibblemoe.layers import native, stored_form
+from nibblemoe.layers import block_scaled_check as native
+from nibblemoe.layers import stored_form
 from nibblemoe.layers.calibration import scale_for
 from nibblemoe.layers.checks import LINEAR_PRECISIONS, check_extras, check_options, check_weight, input_scales
 from nibblemoe.layers.module import PackedModule

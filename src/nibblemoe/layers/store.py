@@ -10,11 +10,11 @@ from torch import nn
 
 from nibblemoe.formats import NVFP4, Fp4Tensor
 from nibblemoe.formats.input_scale import usable_scales
-from nibblemoe.kernels.blocks import BlockLayout
 from nibblemoe.kernels.cpu import StripLayout
-from nibblemoe.kernels.plan import BLOCK_SCALED_MAJORS
-from nibblemoe.kernels.records import RecordLayout
+from nibblemoe.kernels.layouts.block_scaled import BlockLayout
+from nibblemoe.kernels.layouts.records import RecordLayout
 from nibblemoe.kernels.spec import Geometry, Packed
+from nibblemoe.kernels.tuning.fp4 import BLOCK_SCALED_MAJORS
 
 
 @dataclass(frozen=True)

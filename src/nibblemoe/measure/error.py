@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from nibblemoe.kernels.plan import uses_fp8
+from nibblemoe.kernels.tuning.fp4 import uses_fp8
 from nibblemoe.layers.experts import Fp4Experts, reference_stages
 
 TOLERANCE = 1e-2  # of the worst row, with 16-bit tokens

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from nibblemoe.kernels.attention import cpu
-from nibblemoe.kernels.attention.spec import HEAD_SIZES, UNBOUNDED, Paged
+from nibblemoe.kernels.cpu import attention as cpu
+from nibblemoe.kernels.paged import HEAD_SIZES, UNBOUNDED, Paged
 from nibblemoe.ops.checks import INDICES, check_activations, check_devices, check_dtype, check_shape, check_tensors
 from nibblemoe.ops.library import define, gpu_kernels
 from nibblemoe.ops.outputs import check_writable, store

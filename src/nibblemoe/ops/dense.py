@@ -84,7 +84,7 @@ def _matmul(rows: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor) -> 
     out = _allocate_product(rows, weight, offsets)
     if not rows.is_cuda:
         return reference.grouped_matmul(rows, weight, offsets)
-    gpu_kernels("dense").grouped_matmul(rows, weight, offsets, out)
+    gpu_kernels("moe.unquantized").grouped_matmul(rows, weight, offsets, out)
     return out
 
 
@@ -118,7 +118,7 @@ def _experts(
     if not x.is_cuda:
         return reference.dense_experts(x, ids, weights, gate_up, down, activation, limit=limit)
     function = Activation.checked(activation, limit, None, gated=True)
-    gpu_kernels("dense").dense_experts(x, ids, weights, gate_up, down, function, out)
+    gpu_kernels("moe.unquantized").dense_experts(x, ids, weights, gate_up, down, function, out)
     return out
 
 

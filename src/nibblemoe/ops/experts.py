@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from nibblemoe.kernels import cpu
-from nibblemoe.kernels.plan import MAX_TOP_K, OLDEST_FP8_ARCH
 from nibblemoe.kernels.spec import LayerSpec, Packed
+from nibblemoe.kernels.tuning.fp4 import MAX_TOP_K, OLDEST_FP8_ARCH
 from nibblemoe.ops.checks import FLOATS, INDICES, check_activations, check_dtype, check_tensors
 from nibblemoe.ops.library import architecture, define, gpu_kernels
 
@@ -14,7 +14,7 @@ from nibblemoe.ops.library import architecture, define, gpu_kernels
 def _run(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *stored: Any) -> torch.Tensor:
     layer, up, down = LayerSpec.from_text(stored[8]), Packed(*stored[:4]), Packed(*stored[4:8])
     check_call(layer, x, ids, weights, up.weights)
-    return (gpu_kernels("experts") if x.is_cuda else cpu).run_experts(layer, x, ids, weights, up, down)
+    return (gpu_kernels("moe.experts") if x.is_cuda else cpu).run_experts(layer, x, ids, weights, up, down)
 
 
 def _fake(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *stored: Any) -> torch.Tensor:
@@ -68,7 +68,7 @@ def activations(
     layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed, down: Packed
 ) -> torch.Tensor:
     check_call(layer, x, ids, weights, up.weights)
-    return (gpu_kernels("experts") if x.is_cuda else cpu).activations(layer, x, ids, weights, up, down)
+    return (gpu_kernels("moe.experts") if x.is_cuda else cpu).activations(layer, x, ids, weights, up, down)
 
 
 def check_device(precision: str, device: torch.device) -> None:
@@ -78,7 +78,7 @@ def check_device(precision: str, device: torch.device) -> None:
     arch, name = architecture(device), torch.cuda.get_device_name(device)
     if precision == "w4a8" and arch < OLDEST_FP8_ARCH:
         raise RuntimeError(f"precision 'w4a8' needs FP8, from sm_{OLDEST_FP8_ARCH} on, and {name} is sm_{arch}")
-    gpu_kernels("experts")
+    gpu_kernels("moe.experts")
 
 
 def warm_up(layer: LayerSpec, up: Packed, down: Packed, max_tokens: int, top_k: int | None, dtype: torch.dtype) -> None:
@@ -88,7 +88,7 @@ def warm_up(layer: LayerSpec, up: Packed, down: Packed, max_tokens: int, top_k: 
         raise ValueError(f"top_k must be a whole number from 1 to {MAX_TOP_K}, got {top_k!r}")
     check_activations("dtype", dtype, up.weights.is_cuda)
     if up.weights.is_cuda:
-        gpu_kernels("experts").warm_up(
+        gpu_kernels("moe.experts").warm_up(
             layer, up, down, max_tokens, range(1, MAX_TOP_K + 1) if top_k is None else [top_k], dtype
         )
     elif up.weights.is_cpu:

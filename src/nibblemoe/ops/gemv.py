@@ -117,7 +117,7 @@ def _run(
     _check(x, x_scales, codes, scales, alphas, alpha, ids, out)
     factor = alpha if alphas is None else alphas.reshape(-1)
     if x.is_cuda:
-        gpu_kernels("canonical_gemv").gemv(x, x_scales, codes, scales, factor, ids, out)
+        gpu_kernels("gemm.swizzled_gemv").gemv(x, x_scales, codes, scales, factor, ids, out)
     elif ids is None:
         out.copy_(reference.fp4_gemv(x, codes, scales, factor, x_scales=x_scales))
     else:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from nibblemoe.kernels.plan import OLDEST_ARCH
+from nibblemoe.kernels.tuning.fp4 import OLDEST_ARCH
 
 # Library.define costs a third of the host time of the custom_op decorator.
 _library = torch.library.Library("nibblemoe", "FRAGMENT")

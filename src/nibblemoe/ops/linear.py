@@ -15,7 +15,11 @@ def _run(x: torch.Tensor, *stored: Any) -> torch.Tensor:
     layer, packed = LinearSpec.from_text(stored[4]), Packed(*stored[:4])
     check_call(layer, x, packed.weights)
     rows = x.reshape(-1, layer.groups, layer.columns)
-    return (gpu_kernels("linear") if x.is_cuda else cpu).run_linear(layer, rows, packed).view(*x.shape[:-1], layer.rows)
+    return (
+        (gpu_kernels("gemm.linear") if x.is_cuda else cpu)
+        .run_linear(layer, rows, packed)
+        .view(*x.shape[:-1], layer.rows)
+    )
 
 
 def _fake(x: torch.Tensor, *stored: Any) -> torch.Tensor:

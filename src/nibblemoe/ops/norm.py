@@ -56,7 +56,7 @@ def _fill(
     out: torch.Tensor, total: torch.Tensor | None,
 ) -> None:  # fmt: skip
     if x.is_cuda:
-        gpu_kernels("norm").rms_norm(x, residual, weight, eps, out, total)
+        gpu_kernels("elementwise.norm").rms_norm(x, residual, weight, eps, out, total)
     else:
         out.copy_(reference.rms_norm(x if residual is None else torch.add(x, residual, out=total), weight, eps))
 

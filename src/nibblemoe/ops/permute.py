@@ -43,7 +43,7 @@ def _sort(ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, ...]:
     order = _allocate_order(ids, experts)
     if not ids.is_cuda:
         return tuple(reference.sort_by_expert(ids, experts))
-    gpu_kernels("permute").sort_by_expert(ids, *order)
+    gpu_kernels("moe.permute").sort_by_expert(ids, *order)
     return order
 
 
@@ -62,7 +62,7 @@ def _expand(x: torch.Tensor, row_to_pair: torch.Tensor, top_k: int) -> torch.Ten
     out = _allocate_expanded(x, row_to_pair, top_k)
     if not x.is_cuda:
         return out.copy_(reference.expand(x, row_to_pair, top_k))
-    gpu_kernels("permute").expand(x, row_to_pair, top_k, out)
+    gpu_kernels("moe.permute").expand(x, row_to_pair, top_k, out)
     return out
 
 
@@ -81,7 +81,7 @@ def _combine(rows: torch.Tensor, pair_to_row: torch.Tensor, weights: torch.Tenso
     out = _allocate_combined(rows, pair_to_row, weights)
     if not rows.is_cuda:
         return out.copy_(reference.combine(rows, pair_to_row, weights))
-    gpu_kernels("permute").combine(rows, pair_to_row, weights, out)
+    gpu_kernels("moe.permute").combine(rows, pair_to_row, weights, out)
     return out
 
 

@@ -107,7 +107,7 @@ def _run(
     _check(x, format, given, constant, swizzled, codes, scales, factors)
     scale = constant if given is None else given.reshape(() if given.numel() == 1 else factors.shape).contiguous()
     if x.is_cuda and x.numel():
-        gpu_kernels("quantize").quantize(x, format_named(format).block, scale, swizzled, codes, scales, factors)
+        gpu_kernels("quant.quantize").quantize(x, format_named(format).block, scale, swizzled, codes, scales, factors)
         return
     results = reference.quantize_fp4(x, format, global_scale="dynamic" if scale is None else scale, swizzled=swizzled)
     for buffer, result in zip((codes, scales, factors), results, strict=True):

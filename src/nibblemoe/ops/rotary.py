@@ -58,7 +58,7 @@ def _fill(
     positions: torch.Tensor, cos_sin: torch.Tensor, interleaved: bool, at_end: bool, inverse: bool,
 ) -> None:  # fmt: skip
     if q.is_cuda:
-        gpu_kernels("rotary").rope(q, k, q_out, k_out, positions, cos_sin, interleaved, at_end, inverse)
+        gpu_kernels("elementwise.rotary").rope(q, k, q_out, k_out, positions, cos_sin, interleaved, at_end, inverse)
         return
     turned = reference.rope(q, k, positions, cos_sin, interleaved=interleaved, at_end=at_end, inverse=inverse)
     for out, value in zip((q_out, k_out), turned, strict=True):

@@ -76,7 +76,7 @@ def _run(
     rule = scoring, renormalize, groups, top_groups, scale
     out = _allocate(logits, bias, ids, top_k, *rule)
     if logits.is_cuda:
-        gpu_kernels("routing").route(logits, bias, ids, *out, *rule)
+        gpu_kernels("moe.routing").route(logits, bias, ids, *out, *rule)
         return out
     chosen = reference.route(
         logits, top_k, scoring=scoring, renormalize=renormalize, bias=bias,

@@ -48,7 +48,7 @@ def _swizzle(scales: torch.Tensor) -> torch.Tensor:
     out = _allocate_swizzled(scales)
     if not scales.is_cuda or not out.numel():
         return out.copy_(reference.swizzle_scales(scales))
-    gpu_kernels("swizzle").swizzle(scales, out)
+    gpu_kernels("quant.swizzle").swizzle(scales, out)
     return out
 
 
@@ -65,7 +65,7 @@ def _unswizzle(swizzled: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
     out = _allocate_plain(swizzled, rows, columns)
     if not swizzled.is_cuda or not out.numel():
         return out.copy_(reference.unswizzle_scales(swizzled, rows, columns))
-    gpu_kernels("swizzle").unswizzle(swizzled, out)
+    gpu_kernels("quant.swizzle").unswizzle(swizzled, out)
     return out
 
 
@@ -83,7 +83,7 @@ def _assemble(scales: torch.Tensor, offsets: torch.Tensor) -> tuple[torch.Tensor
     out, starts = _allocate_assembled(scales, offsets)
     if not scales.is_cuda:
         return reference.assemble_scales(scales, offsets)
-    gpu_kernels("swizzle").assemble(scales, offsets, out, starts)
+    gpu_kernels("quant.swizzle").assemble(scales, offsets, out, starts)
     return out, starts
 
 

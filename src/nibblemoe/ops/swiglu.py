@@ -41,7 +41,7 @@ def _allocate(x: torch.Tensor, limit: float | None) -> torch.Tensor:
 
 def _fill(x: torch.Tensor, limit: float | None, out: torch.Tensor) -> None:
     if x.is_cuda:
-        gpu_kernels("swiglu").silu_and_mul(x, limit, out)
+        gpu_kernels("elementwise.swiglu").silu_and_mul(x, limit, out)
     else:
         out.copy_(reference.silu_and_mul(x, limit=limit))
 

@@ -167,9 +167,9 @@ def test_the_portable_loops_compile_for_arm(tmp_path):
     script = """
 from llvmlite import binding
 binding.initialize_all_targets(), binding.initialize_all_asmprinters()
-from nibblemoe.kernels.cpu import instructions, native, panel
+from nibblemoe.kernels.cpu import instructions, jit, panel
 function = panel.product(instructions.VARIANTS["portable_nvfp4"])
-module = binding.parse_assembly(native.compile_function(function, "for_arm").function.inspect_llvm())
+module = binding.parse_assembly(jit.compile_function(function, "for_arm").function.inspect_llvm())
 module.triple = "aarch64-linux-gnu"
 machine = binding.Target.from_triple(module.triple).create_target_machine()
 module.data_layout = str(machine.target_data)

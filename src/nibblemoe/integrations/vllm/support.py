@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from nibblemoe.integrations.vllm import settings
-from nibblemoe.kernels.plan import MAX_TOP_K
+from nibblemoe.kernels.tuning.fp4 import MAX_TOP_K
 from nibblemoe.layers.checks import MAX_EXPERTS
 from nibblemoe.ops.library import architecture
 

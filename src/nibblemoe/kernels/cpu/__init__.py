@@ -4,8 +4,8 @@ import torch
 
 from nibblemoe.kernels.cpu import fused, plain
 from nibblemoe.kernels.cpu.choice import dense_kernel, kernel_for
-from nibblemoe.kernels.cpu.layout import StripLayout
 from nibblemoe.kernels.cpu.threads import fork_safe
+from nibblemoe.kernels.layouts.strips import StripLayout
 from nibblemoe.kernels.spec import LayerSpec, LinearSpec, Packed
 
 __all__ = ["StripLayout", "activations", "kernel_for", "run_experts", "run_linear", "run_row"]

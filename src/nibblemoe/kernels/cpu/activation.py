@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from nibblemoe.kernels.cpu.jit import inner
 from nibblemoe.kernels.cpu.jobs import RELU2, SIGMOID, Floats, Product
-from nibblemoe.kernels.cpu.native import inner
 
 _LOG_2 = math.log(2)
 _WHOLE = 1.5 * 2**52  # adding this rounds to a whole number, and leaves it in the low bits

@@ -15,7 +15,7 @@ from nibblemoe.kernels.cpu.threads import parallel_for
 
 if TYPE_CHECKING:
     from nibblemoe.kernels.cpu.compiled import Kernel
-    from nibblemoe.kernels.cpu.native import Compiled
+    from nibblemoe.kernels.cpu.jit import Compiled
 
 SWITCH = "NIBBLEMOE_CPU_KERNEL"
 PLAIN = "pytorch"

@@ -5,9 +5,11 @@ from functools import cache
 from typing import Any
 
 from nibblemoe.formats.spec import FORMATS
-from nibblemoe.kernels.cpu import dense, operands, panel, products
+from nibblemoe.kernels.cpu import gemm as products
+from nibblemoe.kernels.cpu import operands, panel
+from nibblemoe.kernels.cpu import unquantized as dense
 from nibblemoe.kernels.cpu.instructions import InstructionSet, Variant
-from nibblemoe.kernels.cpu.native import Compiled, compile_function, processor_features
+from nibblemoe.kernels.cpu.jit import Compiled, compile_function, processor_features
 
 __all__ = ["Kernel", "dense_kernel", "processor_features"]
 

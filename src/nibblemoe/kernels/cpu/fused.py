@@ -20,7 +20,7 @@ from nibblemoe.kernels.spec import LayerSpec, LinearSpec, Packed
 
 if TYPE_CHECKING:
     from nibblemoe.kernels.cpu.compiled import Kernel
-    from nibblemoe.kernels.cpu.native import Compiled
+    from nibblemoe.kernels.cpu.jit import Compiled
 
 _SCRATCH_BYTES, _SMALL_SCRATCH_BYTES = 128 << 20, 8 << 20  # the most for a part of a batch; too little to cut further
 _PAIRS_A_DECODE = 80  # of an expert: enough to hide its decoding, and nearly always one run

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import product, starmap
 
 from nibblemoe.formats.spec import FORMATS, Format
-from nibblemoe.kernels.cpu.layout import STRIP_ROWS, block_bytes
+from nibblemoe.kernels.layouts.strips import STRIP_ROWS, block_bytes
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ from numba.core import cgutils
 
 from nibblemoe.kernels.cpu.instructions import Variant
 from nibblemoe.kernels.cpu.jobs import SMALLEST_BFLOAT16_OPERAND
-from nibblemoe.kernels.cpu.layout import STRIP_ROWS, WORD_CODES, block_bytes
 from nibblemoe.kernels.cpu.vectors import FLOAT, LONG, SIGN, Vectors
+from nibblemoe.kernels.layouts.strips import STRIP_ROWS, WORD_CODES, block_bytes
 
 _CACHE_LINE = 64
 _HALF_WORD = WORD_CODES // 2

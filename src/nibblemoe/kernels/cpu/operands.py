@@ -4,6 +4,7 @@ import numpy as np
 
 from nibblemoe.formats import NVFP4
 from nibblemoe.formats.rounding import CODE_MAX, E4M3_MAX, E4M3_MIN, E8M0_MAX_BYTE
+from nibblemoe.kernels.cpu.jit import as_words, at, inner, take_task
 from nibblemoe.kernels.cpu.jobs import (
     FP4,
     FP8_FROM_BFLOAT16,
@@ -13,8 +14,7 @@ from nibblemoe.kernels.cpu.jobs import (
     Rounding,
     Survey,
 )
-from nibblemoe.kernels.cpu.layout import STRIP_ROWS, WORD_CODES
-from nibblemoe.kernels.cpu.native import as_words, at, inner, take_task
+from nibblemoe.kernels.layouts.strips import STRIP_ROWS, WORD_CODES
 
 _NVFP4_BLOCK = NVFP4.block
 _INF, _NAN = 0xFF << 23, 0x1FF << 22

@@ -12,9 +12,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from nibblemoe.kernels.cpu.instructions import VARIANTS, Variant
+from nibblemoe.kernels.cpu.jit import at, inner, present
 from nibblemoe.kernels.cpu.jobs import TILE_FLOATS, Bytes, Floats, Longs
 from nibblemoe.kernels.cpu.loops import Loops
-from nibblemoe.kernels.cpu.native import at, inner, present
 
 
 def product(variant: Variant) -> Callable[..., None]:

@@ -10,7 +10,7 @@ from torch.nn import functional
 from nibblemoe.formats import NVFP4, rounding
 from nibblemoe.formats.activation import Activation
 from nibblemoe.formats.spec import MAGNITUDES
-from nibblemoe.kernels.cpu.layout import STRIP_ROWS, unpack
+from nibblemoe.kernels.layouts.strips import STRIP_ROWS, unpack
 from nibblemoe.kernels.spec import Geometry, LayerSpec, LinearSpec, Packed
 
 _TOKENS_AT_ONCE = 4096

@@ -9,7 +9,7 @@ import torch
 
 from nibblemoe.formats.activation import Activation
 from nibblemoe.kernels.cpu import jobs
-from nibblemoe.kernels.cpu.layout import stored_shape
+from nibblemoe.kernels.layouts.strips import stored_shape
 from nibblemoe.kernels.spec import Geometry, LayerSpec, LinearSpec, Packed
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2 u)

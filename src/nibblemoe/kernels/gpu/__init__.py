@@ -1,1 +1,1 @@
-"""Triton and Gluon kernels. `experts` strings them together into a layer."""
+"""Triton and Gluon kernels: runtime, elementwise, quant, gemm, moe, attention. Each imports only those before it."""

@@ -4,11 +4,11 @@ import math
 
 import torch
 
-from nibblemoe.kernels.attention import plan as plans
-from nibblemoe.kernels.attention.spec import Paged
 from nibblemoe.kernels.gpu.attention import split, wgmma
 from nibblemoe.kernels.gpu.attention.tiles import Layout
-from nibblemoe.kernels.gpu.launch import Gpu, Launch, run
+from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch, run
+from nibblemoe.kernels.paged import Paged
+from nibblemoe.kernels.tuning import attention as plans
 
 _INDICES = ("tables", "lengths", "offsets")  # may be slices of larger tensors
 

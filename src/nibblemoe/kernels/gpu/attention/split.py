@@ -6,9 +6,9 @@ Each then writes its own normalised result and the logarithm of its total, and `
 import triton
 import triton.language as tl
 
-from nibblemoe.kernels.attention.plan import LONG
-from nibblemoe.kernels.gpu import chain
 from nibblemoe.kernels.gpu.attention import tiles
+from nibblemoe.kernels.gpu.runtime import pdl as chain
+from nibblemoe.kernels.tuning.attention import LONG
 
 _LONG = tl.constexpr(LONG)
 

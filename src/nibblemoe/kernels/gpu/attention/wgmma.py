@@ -8,11 +8,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from nibblemoe.kernels.gpu import chain, ring
-from nibblemoe.kernels.gpu.attention import feed, tiles
-from nibblemoe.kernels.gpu.sort import barrier
-from nibblemoe.kernels.gpu.staging import axes, opaque, operand_layout, token_copy_layout, token_shared_layout
-from nibblemoe.kernels.gpu.wgmma import end_role
+from nibblemoe.kernels.gpu.attention import producer as feed
+from nibblemoe.kernels.gpu.attention import tiles
+from nibblemoe.kernels.gpu.gemm.staging import operand_layout, token_copy_layout, token_shared_layout
+from nibblemoe.kernels.gpu.runtime import pdl as chain
+from nibblemoe.kernels.gpu.runtime import pipeline as ring
+from nibblemoe.kernels.gpu.runtime.primitives import axes, barrier, end_role, opaque
 
 _REGISTERS = gl.constexpr(224)  # of a multiplying thread, which leaves a copying one 56
 

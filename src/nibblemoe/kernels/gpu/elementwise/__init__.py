@@ -1,0 +1,1 @@
+"""Norms, RoPE and activations."""

@@ -1,0 +1,1 @@
+"""GEMMs, with FP4 or 16-bit weights."""

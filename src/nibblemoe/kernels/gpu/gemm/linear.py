@@ -1,0 +1,77 @@
+"""A linear layer on the GPU. It is a down product whose experts are its groups, so nothing is sorted or combined.
+
+few tokens    one streaming launch, after one that rounds x for w4a4
+more          a launch that lays x out and lists its tiles, then the large-batch product
+"""
+
+from collections.abc import Iterator
+
+import torch
+
+from nibblemoe.kernels.gpu.gemm import gemv
+from nibblemoe.kernels.gpu.gemm.common import Product
+from nibblemoe.kernels.gpu.gemm.dispatch import Input, Side, allocate_input, product_launch
+from nibblemoe.kernels.gpu.quant.inputs import group_rows
+from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch, aligned, launcher
+from nibblemoe.kernels.layouts.records import padded
+from nibblemoe.kernels.spec import LinearSpec, Packed
+from nibblemoe.kernels.tuning import fp4 as plans
+
+
+def run_linear(layer: LinearSpec, x: torch.Tensor, packed: Packed) -> torch.Tensor:
+    """[T, G, K] to [T, G, N], contiguous."""
+    index = x.get_device()
+    if index != torch.cuda.current_device():
+        with torch.cuda.device(index):
+            return run_linear(layer, x, packed)
+    device, out = launcher(index), x.new_empty((len(x), layer.groups, layer.rows))
+    for rows, target in _parts(layer, aligned(x), out):
+        plan = plans.linear(layer, len(rows), *device.gpu, x.dtype == torch.float16)
+        listed, result = launches(device.gpu, layer, rows, packed, target, plan)
+        device.run(listed)
+        if result is not target:
+            target.copy_(result)
+    return out
+
+
+def _parts(layer: LinearSpec, x: torch.Tensor, out: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    most = plans.linear_tokens_at_once(layer)
+    if len(x) > most:
+        yield from zip(x.split(most), out.split(most), strict=True)
+    elif len(x):
+        yield x, out
+
+
+def launches(
+    gpu: Gpu, layer: LinearSpec, x: torch.Tensor, packed: Packed, out: torch.Tensor, plan: plans.Stream | plans.Tiled
+) -> tuple[list[Launch], torch.Tensor]:
+    """The launches, and where they leave the result: in `out` if they can write its shape."""
+    side = Side(Product(layer.geometry.format.block, layer.wide, False, None), padded(layer.rows), layer.columns)
+    tokens, groups = x.shape[:2]
+    if isinstance(plan, plans.Stream):
+        listed, factors = [], None
+        if layer.precision == "w4a4":
+            first, given = _lay_out(gpu, layer, side, x, packed, None, None, 1)
+            listed, factors, x = [first], given.weights, given.rows.unflatten(0, (groups, tokens)).transpose(0, 1)
+        grid = side.rows // (16 * plan.tiles), -(-tokens // plan.width), groups
+        arguments = x, *packed[:3], factors, out, tokens, layer.rows, x.stride(0) // 8, x.stride(1) // 8
+        constants = side.rows, layer.columns, side.product, plan, gpu.chained
+        return [*listed, Launch(gemv.linear_gemv, grid, plan.split, arguments, constants, unaligned=("out",))], out
+    kernel, width = plan
+    tiles = x.new_empty(groups * -(-tokens // width), dtype=torch.int64)
+    first, given = _lay_out(gpu, layer, side, x, packed, kernel, tiles, width)
+    direct = groups == 1 and side.rows == layer.rows
+    rows = out.view(tokens, -1) if direct else x.new_empty((groups * tokens, side.rows))
+    result = out if direct else rows.view(groups, tokens, -1).transpose(0, 1)[..., : layer.rows]
+    return [first, product_launch(gpu, side, packed, given, tiles, rows, kernel)], result
+
+
+def _lay_out(
+    gpu: Gpu, layer: LinearSpec, side: Side, x: torch.Tensor, packed: Packed,
+    kernel: plans.Wgmma | plans.Mma | plans.Native | None, tiles: torch.Tensor | None, width: int,
+) -> tuple[Launch, Input]:  # fmt: skip
+    tokens, groups = x.shape[:2]
+    form, given = allocate_input(x, groups * tokens, side, kernel, rounds=layer.precision == "w4a4")
+    outputs = given.rows, given.scales, given.weights, tiles
+    arguments = x, packed.input_scales, *outputs, x.stride(0) // 8, x.stride(1) // 8, width
+    return Launch(group_rows, (tokens, groups, 1), form.warps, arguments, (form, gpu.chained)), given

@@ -1,0 +1,91 @@
+"""A layer on the GPU: choose the plan, cut the batch into parts, and run each part's launches."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from nibblemoe.kernels.gpu.moe.schedule import Call, launches
+from nibblemoe.kernels.gpu.quant.fp8 import round_rows
+from nibblemoe.kernels.gpu.runtime.launch import Launch, Launcher, aligned, launcher
+from nibblemoe.kernels.spec import LayerSpec, Packed
+from nibblemoe.kernels.tuning import fp4 as plans
+
+
+def run_experts(
+    layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed, down: Packed
+) -> torch.Tensor:
+    index = x.get_device()
+    if index != torch.cuda.current_device():
+        with torch.cuda.device(index):
+            return run_experts(layer, x, ids, weights, up, down)
+    out = x.new_empty(x.shape)
+    gpu = launcher(index)
+    for part in _parts(Call(layer, x, ids, weights, up, down, out), gpu):
+        gpu.run(part)
+        del part  # so that the next part reuses its scratch memory
+    return out
+
+
+def activations(
+    layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed, down: Packed
+) -> torch.Tensor:
+    """For checks: what a call that rounds its products' inputs holds between them, [T, k, I], before rounding."""
+    found = [x.new_empty((0, layer.inner), dtype=torch.bfloat16)]
+    with torch.cuda.device(x.device):
+        gpu = launcher(x.get_device())
+        for part in _parts(Call(layer, x, ids, weights, up, down, x.new_empty(x.shape)), gpu):
+            gpu.run(part)
+            rounding = part[-3]
+            rows, places = rounding.arguments[0], rounding.arguments[rounding.kernel.arg_names.index("places")]
+            stored = rows[places].where(places[:, None] >= 0, 0)
+            if rounding.kernel is round_rows or rounding.constants[0].was_permuted:
+                stored = stored.view(len(places), -1, 8, 4, 2).transpose(2, 3).flatten(1)
+            found.append(stored[:, : layer.inner])
+    return torch.cat(found).unflatten(0, ids.shape)
+
+
+def _parts(call: Call, gpu: Launcher) -> Iterator[list[Launch]]:
+    layer, x, ids, weights, up, down, out = call
+    tokens, top_k = ids.shape
+    if tokens == 0:
+        return
+    plan = plans.choose(layer, tokens, top_k, gpu.arch, x.dtype == torch.float16)
+    whole, most = (x, ids, weights, out), plans.tokens_at_once(layer, top_k)
+    parts = [whole] if tokens <= most else zip(*(t.tensor_split(-(-tokens // most)) for t in whole), strict=True)
+    for rows, chosen, chosen_weights, target in parts:
+        part = Call(layer, aligned(rows), chosen.contiguous(), chosen_weights.contiguous(), up, down, target)
+        yield launches(part, plan, gpu.arch, gpu.processors)
+
+
+def warm_up(
+    layer: LayerSpec, up: Packed, down: Packed, max_tokens: int, top_ks: Iterable[int], dtype: torch.dtype
+) -> None:
+    with torch.cuda.device(up.weights.device):
+        gpu = launcher(up.weights.get_device())
+        gpu.prepare(
+            launch
+            for top_k in top_ks
+            for ids_dtype in (torch.int32, torch.int64)
+            for weights_dtype in (torch.float32, dtype)
+            for launch in possible_launches(
+                layer, up, down, max_tokens, top_k, (dtype, ids_dtype, weights_dtype), gpu.arch
+            )
+        )
+
+
+def possible_launches(
+    layer: LayerSpec, up: Packed, down: Packed, max_tokens: int, top_k: int, dtypes: tuple[torch.dtype, ...], arch: int
+) -> Iterator[Launch]:
+    """A launch of every binary that calls with these dtypes of x, ids and weights can need."""
+    counts = range(1, min(max_tokens, plans.largest_threshold(layer, top_k)) + 1)
+    for plan in dict.fromkeys(plans.choose(layer, count, top_k, arch, dtypes[0] == torch.float16) for count in counts):
+        yield from meta_launches(layer, up, down, top_k, dtypes, plan, arch)
+
+
+def meta_launches(
+    layer: LayerSpec, up: Packed, down: Packed, top_k: int, dtypes: tuple[torch.dtype, ...], plan: plans.Plan, arch: int
+) -> list[Launch]:
+    """A plan's launches on meta tensors: to compile, not to run."""
+    widths = layer.hidden, top_k, top_k
+    x, ids, weights = (torch.empty(1, w, dtype=d, device="meta") for w, d in zip(widths, dtypes, strict=True))
+    return launches(Call(layer, x, ids, weights, up, down, x), plan, arch, 1)

@@ -1,0 +1,1 @@
+"""Quantising, dequantising, and the layouts of scales."""

@@ -1,0 +1,1 @@
+"""Compiling and launching kernels, and the device functions that all kinds of them share."""

@@ -1,0 +1,185 @@
+"""Compiling and launching kernels.
+
+A kernel is compiled for the types of its arguments and for its constants, never for the value of a size. So the
+number of compilations does not grow with the batches seen, and launches built on meta tensors compile the very
+binaries that will run, for any architecture and without a GPU.
+"""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.runtime import driver
+from triton.runtime.jit import JITCallable
+
+from nibblemoe.kernels.tuning.fp4 import OLDEST_ARCH
+
+_POINTERS = {
+    torch.bfloat16: "*bf16",
+    torch.float16: "*fp16",
+    torch.float32: "*fp32",
+    torch.float8_e4m3fn: "*fp8e4nv",
+    torch.uint8: "*u8",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+}
+_UNALIGNED = ("ids", "routing_weights")  # in any kernel
+
+
+class Launch(NamedTuple):
+    """One kernel call. The kernel's parameters are `arguments` (tensors, 32-bit numbers or None), then `constants`.
+
+    Pointers are multiples of 16 bytes unless `unaligned` names them. Every kernel calls `chain.wait`.
+    """
+
+    kernel: Any
+    grid: tuple[int, int, int]
+    warps: int
+    arguments: tuple[Any, ...]
+    constants: tuple[Any, ...]
+    unaligned: tuple[str, ...] = ()
+    stages: int = 3  # of the loops that Triton pipelines
+
+    def variant(self) -> tuple[Any, ...]:
+        """Equal for launches that share a binary."""
+        types = [getattr(argument, "dtype", argument is None) for argument in self.arguments]
+        return id(self.kernel), self.warps, self.constants, self.unaligned, self.stages, *types
+
+
+class Gpu(NamedTuple):
+    """What a choice of launches may depend on."""
+
+    arch: int
+    processors: int
+
+    @property
+    def chained(self) -> bool:
+        return has_dependent_launch(self.arch)
+
+
+def has_dependent_launch(arch: int) -> bool:
+    return arch >= 90
+
+
+def cache_key(function: JITCallable) -> str:
+    """Older Tritons give a key that depends on which helpers were hashed before, and so miss their own disk cache."""
+    if function.hash is None:
+        for name in function.fn.__code__.co_names:
+            if isinstance(helper := function.__globals__.get(name), JITCallable):
+                cache_key(helper)
+    return function.cache_key
+
+
+def compile_launch(launch: Launch, arch: int) -> Any:
+    cache_key(launch.kernel)
+    names = launch.kernel.arg_names
+    constants = dict(zip(names[len(launch.arguments) :], launch.constants, strict=True))
+    signature, alignment = dict.fromkeys(names, "constexpr"), {}
+    for index, (name, argument) in enumerate(zip(names, launch.arguments, strict=False)):
+        if argument is None:
+            constants[name] = None
+        elif isinstance(argument, int | float):
+            signature[name] = "i32" if isinstance(argument, int) else "fp32"
+        else:
+            signature[name] = _POINTERS[argument.dtype]
+            if name not in _UNALIGNED + launch.unaligned:
+                alignment[index,] = [["tt.divisibility", 16]]
+    source = (GluonASTSource if launch.kernel.is_gluon() else ASTSource)(launch.kernel, signature, constants, alignment)
+    options = {
+        "num_warps": launch.warps,
+        "num_stages": launch.stages,
+        "enable_fp_fusion": True,
+        "launch_pdl": has_dependent_launch(arch),
+    }
+    target = GPUTarget("cuda", arch, 32)
+    binary = triton.compile(source, target, options)
+    if binary.metadata.num_warps == launch.warps and _spills(binary):  # specialised warps have a budget of their own
+        # On some shapes ptxas spills a little to fit more programs on a multiprocessor. A stated limit stops it.
+        return triton.compile(source, target, options | {"maxnreg": min(255, 2048 // launch.warps)})
+    return binary
+
+
+def _spills(binary: Any) -> bool:
+    cubin = next(path for name, path in binary.metadata_group.items() if name.endswith(".cubin"))
+    return "STACK:0 " not in subprocess.check_output(
+        [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True
+    )
+
+
+class Launcher:
+    """The binaries loaded on one GPU, which must be the current device whenever a method is called."""
+
+    def __init__(self, index: int):
+        properties = torch.cuda.get_device_properties(index)
+        self.index = index
+        self._current_stream = driver.active.get_current_stream
+        self.arch = 10 * properties.major + properties.minor
+        if self.arch < OLDEST_ARCH:
+            raise RuntimeError(
+                f"the GPU kernels need sm_{OLDEST_ARCH} or later, and {properties.name} is sm_{self.arch}"
+            )
+        self.processors = properties.multi_processor_count
+        self.gpu = Gpu(self.arch, self.processors)
+        self.binaries: dict[tuple[Any, ...], Any] = {}
+
+    def prepare(self, launches: Iterable[Launch]) -> None:
+        """Compile what is missing, side by side: the compiler and ptxas run outside the interpreter's lock."""
+        missing = {variant: launch for launch in launches if (variant := launch.variant()) not in self.binaries}
+        if not missing:
+            return
+        with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
+            self.binaries.update(zip(missing, pool.map(self._load, missing.values()), strict=True))
+
+    def _load(self, launch: Launch) -> Any:
+        binary = compile_launch(launch, self.arch)
+        torch.cuda.set_device(self.index)
+        binary[launch.grid]  # loads the module and builds its launcher
+        return binary
+
+    def run(self, launches: list[Launch]) -> None:
+        try:
+            binaries = [self.binaries[launch.variant()] for launch in launches]
+        except KeyError:
+            binaries = []
+        if not binaries:
+            self.prepare(launches)
+            binaries = [self.binaries[launch.variant()] for launch in launches]
+        stream = self._current_stream(self.index)
+        for binary, launch in zip(binaries, launches, strict=True):
+            binary[launch.grid](*launch.arguments, *launch.constants, stream=stream)
+
+
+launcher = cache(Launcher)
+
+
+def dense(x: torch.Tensor) -> torch.Tensor:
+    """x, or a copy of it if it is not contiguous from a multiple of 16 bytes."""
+    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.new_empty(x.shape).copy_(x)
+
+
+def aligned(x: torch.Tensor) -> torch.Tensor:
+    """x, or a copy of it if its rows are not runs that start at multiples of 16 bytes. Strides / 8 then fit 32 bits."""
+    *strides, last = x.stride()
+    if last != 1 or x.data_ptr() % 16 or any(stride % 8 or stride >> 34 for stride in strides):
+        return x.new_empty(x.shape).copy_(x)
+    return x
+
+
+def run(schedule: Callable[..., list[Launch]], first: torch.Tensor, *arguments: Any) -> None:
+    """Run the launches `schedule(gpu, first, *arguments)` on the GPU that holds `first`."""
+    index = first.get_device()
+    if index != torch.cuda.current_device():
+        with torch.cuda.device(index):
+            return run(schedule, first, *arguments)
+    device = launcher(index)
+    device.run(schedule(device.gpu, first, *arguments))

@@ -1,0 +1,1 @@
+"""Where each device keeps the codes and scales of packed weights."""

@@ -1,0 +1,45 @@
+"""What the sort leaves in its scratch memory."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from nibblemoe import Fp4Experts
+from nibblemoe.kernels.gpu.moe import experts, schedule
+from nibblemoe.kernels.tuning import fp4 as plan
+from nibblemoe.measure.shapes import Shape
+from tests.builders import arguments, batch, on, poisoned
+
+pytestmark = pytest.mark.gpu
+
+
+def stages(layer, x, ids, weights):
+    """Each launch's arguments by name, after a call on the large-batch kernels."""
+    gpu = experts.launcher(x.get_device())
+    chosen = plan.large(layer._spec, *ids.shape, gpu.arch, False)
+    with poisoned():
+        call = schedule.Call(layer._spec, x, ids, weights, layer._up.packed, layer._down.packed, torch.empty_like(x))
+        launches = schedule.launches(call, chosen, gpu.arch, gpu.processors)
+    gpu.run(launches)
+    return [dict(zip(launch.kernel.arg_names, launch.arguments, strict=False)) for launch in launches]
+
+
+@pytest.mark.parametrize(("count", "tokens"), [(1, 8192), (7, 129), (256, 8192), (1024, 1000)])
+def test_the_sort_places_each_valid_pair_once_and_tiles_cover_the_places(count, tokens):
+    shape = Shape(64, 64, count, 1)
+    generator = torch.Generator("cuda").manual_seed(0)
+    ids = (torch.rand(tokens, 8, generator=generator, device="cuda") ** 3 * (count + 2)).int() - 1
+    x = batch(shape, tokens, "cuda")[0]
+    sort = stages(Fp4Experts(**on("cuda", arguments(shape))), x, ids, torch.ones(ids.shape, device="cuda"))[0]
+    ids, places, sources, tiles = (
+        tensor.flatten().cpu() for tensor in (ids, sort["places"], sort["sources"], sort["tiles"])
+    )
+    valid = (ids >= 0) & (ids < count)
+    assert (places[~valid] == -1).all()
+    assert torch.equal(places[valid].sort().values, torch.arange(int(valid.sum()), dtype=torch.int32))
+    assert torch.equal(sources[places[valid]].long(), valid.nonzero()[:, 0] // 8)
+    used = tiles[: int((tiles != 0).sum())].sort().values
+    first, expert, pairs = used >> 32, used >> 16 & 0xFFFF, used & 0xFFFF
+    assert torch.equal(first, pairs.cumsum(0) - pairs)
+    assert torch.equal(expert.repeat_interleave(pairs)[places[valid]], ids[valid].long())
