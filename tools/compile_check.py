@@ -50,13 +50,13 @@ def _activation(name: str, limit: float | None = None, gated: bool = True) -> di
 
 _PLAIN = LayerSpec("nvfp4", 256, 2048, 512, **_activation("silu"))
 _RAGGED = LayerSpec("mxfp4", 1024, 2880, 736, **_activation("swiglu_oai"), weight_on_input=True)
-_WIDE = {"format": "mxfp4", "wide_up": True, "wide_down": True}
+_FULL_RANGE = {"format": "mxfp4", "full_range_up": True, "full_range_down": True}
 
 
 def covering_cases() -> Iterator[Case]:
     yield Case(_PLAIN)
     yield Case(replace(_RAGGED, precision="w4a8"), 16, torch.float16, biased=True)
-    yield Case(replace(_PLAIN, **_WIDE, **_activation("relu2", gated=False)))
+    yield Case(replace(_PLAIN, **_FULL_RANGE, **_activation("relu2", gated=False)))
 
 
 def all_cases() -> Iterator[Case]:
@@ -64,14 +64,14 @@ def all_cases() -> Iterator[Case]:
     for shape in SHAPES.values():
         sizes = shape.format, shape.experts, shape.hidden, shape.inner
         yield Case(LayerSpec(*sizes, **_activation(shape.activation)), shape.top_k, biased=shape.biases)
-    decodings = product(({"format": "nvfp4"}, {"format": "mxfp4"}, _WIDE), (torch.bfloat16, torch.float16))
+    decodings = product(({"format": "nvfp4"}, {"format": "mxfp4"}, _FULL_RANGE), (torch.bfloat16, torch.float16))
     ungated = replace(_RAGGED, **_activation("gelu", gated=False))
     for (decoding, dtype), layer in product(decodings, (_PLAIN, _RAGGED, ungated)):
         yield Case(replace(layer, **decoding, precision="w4a8"), 8, dtype, biased=layer is not _PLAIN)
     for plan in covering_plans():
         if isinstance(plan, Direct | Gemv):  # the cases above and below reach the others
             yield Case(_PLAIN, most_top_k(plan), plan=plan)
-            yield Case(replace(_RAGGED, hidden=2912, **_WIDE), most_top_k(plan), torch.float16, True, plan)
+            yield Case(replace(_RAGGED, hidden=2912, **_FULL_RANGE), most_top_k(plan), torch.float16, True, plan)
     for name in ACTIVATIONS:
         yield Case(replace(_PLAIN, **_activation(name)))
         yield Case(replace(_PLAIN, **_activation(name, 10.0)))
@@ -83,7 +83,7 @@ def distinct_launches(cases: list[Case], arch: int) -> list[Launch]:
     found = {}
     for layer, top_k, dtype, biased, plan in cases:
         layer = layer if arch >= OLDEST_FP8_ARCH else replace(layer, precision="w4a16")
-        up, down = (packed_on_meta(side, biased, layer.native) for side in (layer.up, layer.down))
+        up, down = (packed_on_meta(side, biased, layer.block_scaled) for side in (layer.up, layer.down))
         dtypes = (dtype, torch.int64, dtype) if biased else (dtype, torch.int32, torch.float32)
         if plan is not None:
             launches = meta_launches(layer, up, down, top_k, dtypes, plan, arch)

@@ -7,7 +7,7 @@ from itertools import cycle, product
 import torch
 
 from nibblemoe.formats.activation import Activation
-from nibblemoe.kernels.layouts.block_scaled import BlockLayout
+from nibblemoe.kernels.layouts.block_scaled import BlockScaledLayout
 from nibblemoe.kernels.layouts.records import RecordLayout
 from nibblemoe.kernels.spec import Geometry, LayerSpec, LinearSpec, Packed
 from nibblemoe.kernels.tuning import fp4 as plan
@@ -27,13 +27,13 @@ def _small_batch_plans() -> Iterator[plan.Direct | plan.Gemv]:
 
 
 def covering_plans() -> list[plan.Plan]:
-    """Few plans that hold each tile of each product. They fit a gated layer whose padded H is a multiple of 128."""
+    """Few plans that hold each tile of each GEMM. They fit a gated layer whose padded H is a multiple of 128."""
     families: dict[tuple[type, int], tuple[set, set]] = {}
     for found in _small_batch_plans():
         ups, downs = families.setdefault((type(found), found.up.width), (set(), set()))
         ups.add(found.up)
         downs.add(found.down)
-    plans = [plan.NARROW_WGMMA, plan.WIDE_WGMMA, plan.FP8_WGMMA, plan.Mma(), plan.Mma(fp8=True)]
+    plans = [plan.SMALL_WGMMA, plan.LARGE_WGMMA, plan.FP8_WGMMA, plan.Mma(), plan.Mma(fp8=True)]
     for (kind, _), sides in families.items():
         ups, downs = (cycle(sorted(side, key=astuple)) for side in sides)
         plans += [kind(next(ups), next(downs)) for _ in range(max(map(len, sides)))]
@@ -41,17 +41,17 @@ def covering_plans() -> list[plan.Plan]:
 
 
 def most_top_k(chosen: plan.Plan) -> int:
-    return plan.MAX_TOP_K // chosen.down.split if isinstance(chosen, plan.Direct) else plan.MAX_TOP_K
+    return plan.MAX_TOP_K // chosen.down.split_k if isinstance(chosen, plan.Direct) else plan.MAX_TOP_K
 
 
-def linear_streams() -> list[plan.Stream]:
+def linear_gemvs() -> list[plan.GemvConfig]:
     layers = (
         LinearSpec("nvfp4", 1, rows, columns, False) for rows, columns in product((*_SIZES, 10**5), (128, 256, *_SIZES))
     )
     found = {plan.linear(layer, tokens, plan.HOPPER, 132, False) for layer in layers for tokens in _TOKENS}
-    return sorted((each for each in found if isinstance(each, plan.Stream)), key=astuple)
+    return sorted((each for each in found if isinstance(each, plan.GemvConfig)), key=astuple)
 
 
-def packed_on_meta(geometry: Geometry, biased: bool, native: bool = False) -> Packed:
-    packed = (BlockLayout if native else RecordLayout)(geometry, torch.device("meta")).allocate(biased)
+def packed_on_meta(geometry: Geometry, biased: bool, block_scaled: bool = False) -> Packed:
+    packed = (BlockScaledLayout if block_scaled else RecordLayout)(geometry, torch.device("meta")).allocate(biased)
     return packed._replace(input_scales=packed.factors)

@@ -11,7 +11,7 @@ from nibblemoe.kernels.tuning import fp4 as plan
 from nibblemoe.measure.error import worst_row_error
 from tests.builders import fp4, same_bits
 from tests.ops.views import placed, randn, repeated
-from tools.tiles import linear_streams
+from tools.tiles import linear_gemvs
 
 # One rounding of the result, which costs 0.0017 in bfloat16 on average.
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 4e-3, torch.float16: 5e-4}
@@ -63,10 +63,10 @@ def test_deepseeks_output_projection(precision):
 @pytest.mark.parametrize(
     "chosen",
     [
-        *linear_streams(),
+        *linear_gemvs(),
         plan.Tiled(plan.Mma(), 64),
-        *(plan.Tiled(plan.NARROW_WGMMA, width) for width in (16, 96)),
-        plan.Tiled(plan.WIDE_WGMMA, 160),
+        *(plan.Tiled(plan.SMALL_WGMMA, width) for width in (16, 96)),
+        plan.Tiled(plan.LARGE_WGMMA, 160),
     ],
 )
 def test_every_tile_on_a_ragged_layer(chosen, monkeypatch):

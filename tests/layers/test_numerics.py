@@ -95,8 +95,8 @@ def test_blocks_of_zeros_do_not_count_towards_the_span_of_mxfp4_scales(backend):
         given[name].codes[:, ::3, :16] = 0x88
         given[name].scales.view(torch.uint8)[:, ::3, 0] = 0
     layer = check(given, batch(shape, 9, backend))
-    assert not layer._spec.wide_up
-    assert not layer._spec.wide_down
+    assert not layer._spec.full_range_up
+    assert not layer._spec.full_range_down
 
 
 def test_float16_inner_sums_do_not_overflow(backend):

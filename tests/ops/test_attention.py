@@ -16,9 +16,9 @@ from tests.paged import paged_batch
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 6e-3, torch.float16: 1e-3}
 FORCED = {
     "wgmma": lambda problem, *_: plan.wgmma(problem),
-    "wide": lambda problem, *_: plan.wide(problem),
-    "narrow": lambda problem, *_: plan.narrow(problem, 16),
-    "split": lambda problem, *_: plan.narrow(problem, 32)._replace(splits=6, filling=5),
+    "large": lambda problem, *_: plan.large_tile(problem),
+    "small": lambda problem, *_: plan.small_tile(problem, 16),
+    "split": lambda problem, *_: plan.small_tile(problem, 32)._replace(splits=6, filling=5),
 }
 WINDOWS = [
     {},

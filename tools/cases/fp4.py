@@ -8,14 +8,13 @@ import torch
 
 from nibblemoe.formats.activation import Activation
 from nibblemoe.formats.swizzle import assembled_rows, swizzled_bytes
-from nibblemoe.kernels.gpu.gemm import linear
-from nibblemoe.kernels.gpu.gemm import swizzled_gemv as canonical_gemv
+from nibblemoe.kernels.gpu.gemm import linear, swizzled_gemv
 from nibblemoe.kernels.gpu.moe.experts import possible_launches
 from nibblemoe.kernels.gpu.quant import quantize, swizzle
 from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch
 from nibblemoe.kernels.spec import LayerSpec, LinearSpec
 from nibblemoe.kernels.tuning import fp4 as plan
-from tools.tiles import linear_streams, packed_on_meta
+from tools.tiles import linear_gemvs, packed_on_meta
 
 _SILU = Activation.checked("silu", None, None, gated=True)
 
@@ -25,9 +24,9 @@ def _meta(*shape: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
 
 
 def launches(gpu: Gpu, everything: bool) -> Iterator[Launch]:
-    """The short list leaves out products that the fused layer's own cases compile."""
-    for native in {False, gpu.arch // 10 in plan.BLOCK_SCALED_MAJORS}:
-        for launch in (*layer_launches(gpu, everything, native), *_linear(gpu, everything, native)):
+    """The short list leaves out GEMMs that the fused layer's own cases compile."""
+    for block_scaled in {False, gpu.arch // 10 in plan.BLOCK_SCALED_MAJORS}:
+        for launch in (*layer_launches(gpu, everything, block_scaled), *_linear(gpu, everything, block_scaled)):
             if everything or launch.kernel.__name__ not in (
                 "sort_pairs",
                 "combine",
@@ -39,26 +38,29 @@ def launches(gpu: Gpu, everything: bool) -> Iterator[Launch]:
     yield from _single_ops(gpu, everything)
 
 
-def layer_launches(gpu: Gpu, everything: bool, native: bool) -> Iterator[Launch]:
-    plain = LayerSpec("nvfp4", 256, 2048, 512, True, _SILU, precision="w4a4", native=native)
+def layer_launches(gpu: Gpu, everything: bool, block_scaled: bool) -> Iterator[Launch]:
+    plain = LayerSpec("nvfp4", 256, 2048, 512, True, _SILU, precision="w4a4", block_scaled=block_scaled)
     ragged = replace(plain, format="mxfp4", hidden=7200, inner=736, weight_on_input=True)
     ungated = replace(plain, gated=False, activation=Activation.checked("relu2", None, None, gated=False))
     for layer in (plain, ragged, ungated) if everything else (plain,):
-        up, down = (packed_on_meta(side, layer is ragged, native) for side in (layer.up, layer.down))
+        up, down = (packed_on_meta(side, layer is ragged, block_scaled) for side in (layer.up, layer.down))
         dtypes = torch.float16 if layer is ragged else torch.bfloat16, torch.int32, torch.float32
         yield from possible_launches(layer, up, down, 1 << 20, 8, dtypes, gpu.arch)
 
 
-def _linear(gpu: Gpu, everything: bool, native: bool) -> Iterator[Launch]:
-    plain = LinearSpec("nvfp4", 8, 1536, 8192, True, "w4a4" if native else "w4a16", native=native)
-    ragged = LinearSpec("mxfp4", 1, 100, 2080, False, "w4a4", native=native)
+def _linear(gpu: Gpu, everything: bool, block_scaled: bool) -> Iterator[Launch]:
+    plain = LinearSpec("nvfp4", 8, 1536, 8192, True, "w4a4" if block_scaled else "w4a16", block_scaled=block_scaled)
+    ragged = LinearSpec("mxfp4", 1, 100, 2080, False, "w4a4", block_scaled=block_scaled)
     cases = [(plain, torch.bfloat16), (ragged, torch.float16)]
-    cases += [(replace(ragged, precision=plain.precision, wide=wide), torch.float16) for wide in (False, True)]
+    cases += [
+        (replace(ragged, precision=plain.precision, full_range=full_range), torch.float16)
+        for full_range in (False, True)
+    ]
     for layer, dtype in cases if everything else cases[:1]:
         chosen = [plan.linear(layer, tokens, *gpu, dtype == torch.float16) for tokens in (4, 100, 100_000)]
         x, out = (_meta(4, layer.groups, size, dtype=dtype) for size in (layer.columns, layer.rows))
-        packed = packed_on_meta(layer.geometry, layer is not plain, native)
-        for each in chosen + (linear_streams() if everything and not native else []):
+        packed = packed_on_meta(layer.geometry, layer is not plain, block_scaled)
+        for each in chosen + (linear_gemvs() if everything and not block_scaled else []):
             yield from linear.launches(gpu, layer, x, packed, out, each)[0]
 
 
@@ -76,6 +78,6 @@ def _single_ops(gpu: Gpu, everything: bool) -> Iterator[Launch]:
         yield from swizzle.assemble_launches(gpu, plain, ids[0], _meta(assembled_rows(4, 7), 4), ids[0])
         codes, scales = _meta(8, 128, columns // 8, dtype=torch.int32), _meta(8, size // 4, dtype=torch.int32)
         for rows, chosen in product([(x, None), (codes[0], scales[0])], (ids, None)[: 1 + everything]):
-            yield from canonical_gemv.gemv_launches(
+            yield from swizzled_gemv.gemv_launches(
                 gpu, *rows, codes, scales, 1.0 if chosen is None else factors, chosen, x
             )

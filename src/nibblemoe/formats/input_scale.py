@@ -1,4 +1,4 @@
-"""The global scale of a product's NVFP4 input. It multiplies, and 0 stands for a dynamic one."""
+"""The global scale of a GEMM's NVFP4 input. It multiplies, and 0 stands for a dynamic one."""
 
 from collections.abc import Sequence
 

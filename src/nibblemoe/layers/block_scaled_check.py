@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable
 
 import torch
 
-from nibblemoe.kernels.tuning.fp4 import NATIVE_WIDTHS
+from nibblemoe.kernels.tuning.fp4 import BLOCK_SCALED_WIDTHS
 
 _TOLERANCE = 1e-2  # of each row
 _passed: set[Hashable] = set()
@@ -18,7 +18,7 @@ def check_once(spec: Hashable, device: torch.device, columns: int, run: Callable
     if (spec, device) in _passed:
         return
     generator = torch.Generator(device).manual_seed(0)
-    for width in NATIVE_WIDTHS:
+    for width in BLOCK_SCALED_WIDTHS:
         x = torch.randn(width - 3, columns, generator=generator, dtype=torch.bfloat16, device=device)
         for out, expected in run(x):
             distance, size = (out.float() - expected).norm(dim=-1), expected.norm(dim=-1)

@@ -12,9 +12,8 @@ from torch.nn import functional
 from nibblemoe.formats import Fp4Tensor
 from nibblemoe.formats.activation import Activation
 from nibblemoe.kernels.spec import LayerSpec
-from nibblemoe.kernels.tuning.fp4 import NATIVE_WIDTHS
-from nibblemoe.layers import block_scaled_check as native
-from nibblemoe.layers import stored_form
+from nibblemoe.kernels.tuning.fp4 import BLOCK_SCALED_WIDTHS
+from nibblemoe.layers import block_scaled_check, stored_form
 from nibblemoe.layers.calibration import scale_for
 from nibblemoe.layers.checks import check_options, check_projections, check_values, input_scales
 from nibblemoe.layers.module import PackedModule
@@ -37,9 +36,9 @@ class Fp4Experts(PackedModule):
         limit: Clamps the gate from above and up on both sides. For "swiglu_oai" the default is 7.
         alpha: The slope in the sigmoid of "swiglu_oai", 1.702 by default.
         weight_on_input: The routing weight multiplies an expert's input and not its output, as in Llama-4.
-        precision: "w4a16"; "w4a8", which rounds both operands of large products to FP8; or "w4a4", which rounds
-            each product's input to the weights' format.
-        gate_input_scale, up_input_scale, down_input_scale: [E] or one number: the global scale of a product's input
+        precision: "w4a16"; "w4a8", which rounds both operands of large GEMMs to FP8; or "w4a4", which rounds
+            each GEMM's input to the weights' format.
+        gate_input_scale, up_input_scale, down_input_scale: [E] or one number: the global scale of a GEMM's input
             in NVFP4, for w4a4. Where there is none, each row takes its own.
         batch_invariant: A token's output has the same bits whatever else is in the batch.
         portable: Use the kernels that serve any GPU on Hopper and Blackwell too.
@@ -145,7 +144,7 @@ class Fp4Experts(PackedModule):
 
     @torch.no_grad()
     def calibrate(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> None:
-        """Set w4a4's input scales from the largest values that this batch brings to each product. MXFP4 needs none.
+        """Set w4a4's input scales from the largest values that this batch brings to each GEMM. MXFP4 needs none.
 
         All experts get the same scales, so that one which the batch seldom reaches does not saturate later.
         """
@@ -196,7 +195,12 @@ class Fp4Experts(PackedModule):
 
     def _current_spec(self) -> LayerSpec:
         up, down = self._up, self._down
-        return replace(self._spec, wide_up=up.layout.wide, wide_down=down.layout.wide, native=up.native)
+        return replace(
+            self._spec,
+            full_range_up=up.layout.full_range,
+            full_range_down=down.layout.full_range,
+            block_scaled=up.block_scaled,
+        )
 
     def _stages(self, expert: int, precision: str) -> Stages:
         """The reference of a layer that has only this expert."""
@@ -204,22 +208,22 @@ class Fp4Experts(PackedModule):
         return reference_stages(_weight_arguments(stored_form.to_tensors(one)) | self._options(), precision)
 
     def _activations(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        """For checks: what a call that rounds its products' inputs holds between them, [T, k, I], before rounding."""
+        """For checks: what a call that rounds its GEMMs' inputs holds between them, [T, k, I], before rounding."""
         return ops.activations(self._spec, x, ids, weights, self._up.packed, self._down.packed)
 
-    def _check_native(self) -> None:
-        def results(x: torch.Tensor) -> native.Results:
+    def _check_block_scaled(self) -> None:
+        def results(x: torch.Tensor) -> block_scaled_check.Results:
             last = self.num_experts - 1
             stages, ids = self._stages(last, "w4a4"), x.new_zeros((len(x), 1), dtype=torch.int32)
             weights = torch.ones_like(ids, dtype=torch.float32)
-            # Pairs that go nowhere, to make a batch that takes the wide tile.
-            idle = 0, 0, 0, (len(x) > NATIVE_WIDTHS[0]) * NATIVE_WIDTHS[0] * self._spec.routed_experts
+            # Pairs that go nowhere, to make a batch that takes the large tile.
+            idle = 0, 0, 0, (len(x) > BLOCK_SCALED_WIDTHS[0]) * BLOCK_SCALED_WIDTHS[0] * self._spec.routed_experts
             call = functional.pad(x, idle), functional.pad(ids + last, idle, value=-1), functional.pad(weights, idle)
             inner = self._activations(*call)[: len(x)]
             yield inner, stages.activations(x, ids, weights)
             yield self(*call)[: len(x)], stages.outputs(inner, ids, weights)
 
-        native.check_once(self._spec, self.device, self.hidden_size, results)
+        block_scaled_check.check_once(self._spec, self.device, self.hidden_size, results)
 
 
 def reference_stages(arguments: Mapping[str, Any], precision: str) -> Stages:

@@ -11,8 +11,7 @@ import torch
 from nibblemoe import reference
 from nibblemoe.formats import Fp4Tensor
 from nibblemoe.kernels.spec import LinearSpec
-from nibblemoe.layers import block_scaled_check as native
-from nibblemoe.layers import stored_form
+from nibblemoe.layers import block_scaled_check, stored_form
 from nibblemoe.layers.calibration import scale_for
 from nibblemoe.layers.checks import LINEAR_PRECISIONS, check_extras, check_options, check_weight, input_scales
 from nibblemoe.layers.module import PackedModule
@@ -87,18 +86,18 @@ class _Linear(PackedModule):
         return vars(projection) | {"precision": self.precision, "portable": self._spec.portable}
 
     def _current_spec(self) -> LinearSpec:
-        return replace(self._spec, wide=self._store.layout.wide, native=self._store.native)
+        return replace(self._spec, full_range=self._store.layout.full_range, block_scaled=self._store.block_scaled)
 
     def _fill(self, projections: Mapping[str, Projection], device: torch.device) -> None:
         super()._fill(projections if self._GROUPED else {"": projections[""].as_stack()}, device)
 
-    def _check_native(self) -> None:
+    def _check_block_scaled(self) -> None:
         def errors(x: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
             last = self._store.read(slice(self._spec.groups - 1, None))[""][0]
             out = self(x[:, None].expand(-1, self._spec.groups, -1))[:, -1] if self._GROUPED else self(x)
             return [(out, reference.fp4_linear(x, **vars(last), precision="w4a4"))]
 
-        native.check_once(self._spec, self.device, self.in_features, errors)
+        block_scaled_check.check_once(self._spec, self.device, self.in_features, errors)
 
 
 class Fp4Linear(_Linear):

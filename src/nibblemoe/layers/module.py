@@ -46,7 +46,7 @@ class PackedModule(nn.Module):
         """The spec, with what the stores' layouts have to say."""
         raise NotImplementedError
 
-    def _check_native(self) -> None:
+    def _check_block_scaled(self) -> None:
         """Compare the block-scaled kernels with the reference on this layer's weights."""
         raise NotImplementedError
 
@@ -70,8 +70,8 @@ class PackedModule(nn.Module):
         """Bring what the op is told up to date with the stores."""
         self._spec = self._current_spec()
         self._spec_text = self._spec.to_text() if all(store.filled for store in self._stores()) else None
-        if self._spec_text and self._spec.native:
-            self._check_native()
+        if self._spec_text and self._spec.block_scaled:
+            self._check_block_scaled()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         check_device(self.precision, fn(next(self._stores()).weights.new_empty(1)).device)

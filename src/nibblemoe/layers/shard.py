@@ -34,7 +34,7 @@ class Whole:
         return self.options.get("total_experts") or self.experts
 
     def ranges(self, share: Share) -> tuple[range, range]:
-        """A share's experts, and its stretch of the inner size."""
+        """A share's experts, and its slice of the inner size."""
         return share.expert.of(self.experts), share.tensor.of(self.inner, FORMATS[self.format].block)
 
 
@@ -140,12 +140,12 @@ class ExpertsShard(PartOfLayer):
 def stream_shard(
     read: Callable[[int, range], Mapping[str, Projection]], whole: Whole, share: Share, device: torch.device
 ) -> ExpertsShard:
-    """Build a shard from `read(e, inner)`, that stretch of expert e, holding only one expert unpacked at a time."""
+    """Build a shard from `read(e, inner)`, that slice of expert e, holding only one expert unpacked at a time."""
     experts, inner = whole.ranges(share)
 
     def read_local(index: int) -> dict[str, Projection]:
         projections = dict(read(experts[index], inner))
-        if share.tensor.rank:  # the first stretch, which is never empty, alone adds the down bias
+        if share.tensor.rank:  # the first slice, which is never empty, alone adds the down bias
             projections["down"] = replace(projections["down"], bias=None)
         return projections
 

@@ -1,4 +1,4 @@
-"""Which part of a layer a rank holds: some of the experts, and of each a stretch of the inner size.
+"""Which part of a layer a rank holds: some of the experts, and of each a tensor-parallel slice of the inner size.
 
 Everything here is arithmetic on plain values, and needs no process group.
 """

@@ -1,4 +1,4 @@
-"""One product's weights, held once, in the layout of the device that they are on."""
+"""One GEMM's weights, held once, in the layout of the device that they are on."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import nn
 from nibblemoe.formats import NVFP4, Fp4Tensor
 from nibblemoe.formats.input_scale import usable_scales
 from nibblemoe.kernels.cpu import StripLayout
-from nibblemoe.kernels.layouts.block_scaled import BlockLayout
+from nibblemoe.kernels.layouts.block_scaled import BlockScaledLayout
 from nibblemoe.kernels.layouts.records import RecordLayout
 from nibblemoe.kernels.spec import Geometry, Packed
 from nibblemoe.kernels.tuning.fp4 import BLOCK_SCALED_MAJORS
@@ -41,11 +41,11 @@ def expert_groups(experts: int) -> Iterator[slice]:
     return (slice(start, min(start + step, experts)) for start in range(0, experts, step))
 
 
-def layout_for(geometry: Geometry, device: torch.device) -> StripLayout | RecordLayout | BlockLayout:
+def layout_for(geometry: Geometry, device: torch.device) -> StripLayout | RecordLayout | BlockScaledLayout:
     if device.type != "cuda":
         return StripLayout(geometry, device)
-    native = geometry.block_scaled and torch.cuda.get_device_capability(device)[0] in BLOCK_SCALED_MAJORS
-    return (BlockLayout if native else RecordLayout)(geometry, device)
+    block_scaled = geometry.prefers_block_scaled and torch.cuda.get_device_capability(device)[0] in BLOCK_SCALED_MAJORS
+    return (BlockScaledLayout if block_scaled else RecordLayout)(geometry, device)
 
 
 class WeightStore(nn.Module):
@@ -68,8 +68,8 @@ class WeightStore(nn.Module):
         return Packed(self.weights, self.factors, self.bias, self.input_scales)
 
     @property
-    def native(self) -> bool:
-        return isinstance(self.layout, BlockLayout)
+    def block_scaled(self) -> bool:
+        return isinstance(self.layout, BlockScaledLayout)
 
     def allocate(self, device: torch.device) -> None:
         """Replace the weights by unfilled memory on `device`."""
@@ -100,7 +100,7 @@ class WeightStore(nn.Module):
         self.filled = experts.stop == self.geometry.experts
 
     def fill(self, projections: Mapping[str, Projection]) -> None:
-        self.layout.wide = False
+        self.layout.full_range = False
         for experts in expert_groups(self.geometry.experts):
             self.write(experts, {name: projections[name][experts] for name in self.biased})
 

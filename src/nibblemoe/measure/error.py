@@ -28,7 +28,7 @@ def layer_error(
 
     The reference takes the `arguments` that the layer was built from, or else those that it unpacks.
 
-    In w4a4, and in FP8 on a GPU, each product is compared on the input that it had, and the larger error counts.
+    In w4a4, and in FP8 on a GPU, each GEMM is compared on the input that it had, and the larger error counts.
     The last bits of an activation differ from the reference's, and that is enough to round some to the next FP4 or
     FP8 value, 6% or more away: end to end, a right result would differ as much as a wrong one.
     """

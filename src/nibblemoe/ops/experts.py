@@ -48,19 +48,19 @@ def check_call(
         raise ValueError(f"topk_ids must be [{x.shape[0]}, k] with k from 1 to {MAX_TOP_K}, got {tuple(ids.shape)}")
     if weights.shape != ids.shape:
         raise ValueError(f"topk_weights must be {tuple(ids.shape)} like topk_ids, got {tuple(weights.shape)}")
-    check_stored(stored, layer.native, x=x, topk_ids=ids, topk_weights=weights)
+    check_stored(stored, layer.block_scaled, x=x, topk_ids=ids, topk_weights=weights)
     check_activations("x", x.dtype, stored.is_cuda)
     check_dtype("topk_ids", ids, INDICES)
     check_dtype("topk_weights", weights, FLOATS)
 
 
-def check_stored(stored: torch.Tensor, native: bool, **arguments: torch.Tensor) -> None:
+def check_stored(stored: torch.Tensor, block_scaled: bool, **arguments: torch.Tensor) -> None:
     """A layer's weights must be on the device of its arguments, in that device's layout."""
     device = stored.device
     for name, value in arguments.items():
         if value.device != device:
             raise ValueError(f"{name} is on {value.device} and the layer's weights are on {device}")
-    if (stored.dtype == torch.int32 or native) != stored.is_cuda:
+    if (stored.dtype == torch.int32 or block_scaled) != stored.is_cuda:
         raise ValueError(f"the layer's buffers were moved to {device} one by one; move the layer with .to()")
 
 

@@ -48,7 +48,7 @@ def grouped_fp4_gemv(
         x: [M, K], or with `x_scales` its codes [M, K/2].
         codes: [E, N, K/2], with K a multiple of 16.
         scales: Swizzled E4M3 [E, S]. Their padding is never used.
-        alpha: A number, or float32 [E]: the product of the global scales.
+        alpha: A number, or float32 [E]: the GEMM of the global scales.
         ids: [M, k]. An id outside [0, E) gives zeros.
         x_scales: The swizzled scales of x, as `quantize_fp4` gives them.
         out: [M, k, N], of any floating dtype. A new one has x's dtype, or bfloat16 if x is codes.

@@ -15,11 +15,8 @@ def _run(x: torch.Tensor, *stored: Any) -> torch.Tensor:
     layer, packed = LinearSpec.from_text(stored[4]), Packed(*stored[:4])
     check_call(layer, x, packed.weights)
     rows = x.reshape(-1, layer.groups, layer.columns)
-    return (
-        (gpu_kernels("gemm.linear") if x.is_cuda else cpu)
-        .run_linear(layer, rows, packed)
-        .view(*x.shape[:-1], layer.rows)
-    )
+    kernels = gpu_kernels("gemm.linear") if x.is_cuda else cpu
+    return kernels.run_linear(layer, rows, packed).view(*x.shape[:-1], layer.rows)
 
 
 def _fake(x: torch.Tensor, *stored: Any) -> torch.Tensor:
@@ -45,5 +42,5 @@ def check_call(layer: LinearSpec, x: torch.Tensor, stored: torch.Tensor) -> None
     last = (layer.groups, layer.columns) if layer.grouped else (layer.columns,)
     if x.shape[-len(last) :] != last:
         raise ValueError(f"x must be [..., {', '.join(map(str, last))}], got {tuple(x.shape)}")
-    check_stored(stored, layer.native, x=x)
+    check_stored(stored, layer.block_scaled, x=x)
     check_activations("x", x.dtype, stored.is_cuda)

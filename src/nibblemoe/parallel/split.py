@@ -54,7 +54,7 @@ def tensor_parallel(experts: Layer, group: dist.ProcessGroup | DeviceMesh | None
 @overload
 def tensor_parallel(experts: Model, group: dist.ProcessGroup | DeviceMesh | None = None) -> Model: ...
 def tensor_parallel(experts: nn.Module, group: Any = None) -> nn.Module:
-    """Give each rank a stretch of every expert's inner size. All ranks bring the same tokens; a call is one all-reduce.
+    """Give each rank a slice of every expert's inner size. All ranks bring the same tokens; a call is one all-reduce.
 
     The arguments and errors are those of `expert_parallel`, whose result may be passed here.
     """

@@ -38,7 +38,7 @@ def fp4_experts(
 ) -> torch.Tensor:
     """What `Fp4Experts(gate, up, down, ...)(x, topk_ids, topk_weights)` computes, as float32 [T, H].
 
-    With precision "w4a8", both operands of every product are rounded to FP8. With "w4a4", its input is rounded to FP4.
+    With precision "w4a8", both operands of every GEMM are rounded to FP8. With "w4a4", its input is rounded to FP4.
     """
     biases, scales = (gate_bias, up_bias, down_bias), (gate_input_scale, up_input_scale, down_input_scale)
     stages = Stages(gate, up, down, activation, *biases, limit, alpha, weight_on_input, precision, *scales)
@@ -69,7 +69,7 @@ class Stages:
             raise ValueError(f"precision must be one of w4a16, w4a8, w4a4, got {self.precision!r}")
 
     def activations(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        """The input of the down product, [T, k, I]. It is zero for an id outside [0, E)."""
+        """The input of the down GEMM, [T, k, I]. It is zero for an id outside [0, E)."""
         function = Activation.checked(self.activation, self.limit, self.alpha, gated=self.gate is not None)
         inner = x.new_zeros((*ids.shape, self.up.shape[1]), dtype=torch.float32)
         for expert, token, slot in self._pairs(ids):

@@ -10,7 +10,7 @@ from triton.runtime import interpreter
 from nibblemoe.kernels.gpu.gemm import block_scaled, linear
 from nibblemoe.kernels.gpu.moe import experts, sort
 from nibblemoe.kernels.gpu.runtime.launch import Gpu
-from nibblemoe.kernels.layouts.block_scaled import BlockLayout
+from nibblemoe.kernels.layouts.block_scaled import BlockScaledLayout
 
 
 @triton.jit
@@ -52,7 +52,7 @@ class Interpreter:
     """In the place of a `Launcher`."""
 
     gpu = Gpu(80, 1)  # which chains no launches
-    arch, processors = gpu
+    arch, num_sms = gpu
 
     def run(self, launches):
         for launch in launches:
@@ -62,11 +62,12 @@ class Interpreter:
                 launch.kernel[launch.grid](*launch.arguments, *launch.constants)
 
     def sort(self, given):
-        ids, places, width, tiles, first = given["ids"].flatten(), given["places"], given["TILING"].width, [], 0
-        places.fill_(-1)
+        ids, pair_to_row, width = given["ids"].flatten(), given["pair_to_row"], given["TILING"].width
+        tiles, first = [], 0
+        pair_to_row.fill_(-1)
         for expert in range(given["experts"]):
             count = int((ids == expert).sum())
-            places[ids == expert] = torch.arange(first, first + count, dtype=torch.int32)
+            pair_to_row[ids == expert] = torch.arange(first, first + count, dtype=torch.int32)
             tiles += [first + at << 32 | expert << 16 | min(width, count - at) for at in range(0, count, width)]
             first += count
         given["tiles"].zero_()[: len(tiles)] = torch.tensor(tiles)
@@ -74,7 +75,7 @@ class Interpreter:
 
 def interpret(monkeypatch):
     """Send CPU layers through the GPU's schedule. The sort is Gluon, which the interpreter cannot run."""
-    monkeypatch.setattr("nibblemoe.layers.store.layout_for", BlockLayout)
+    monkeypatch.setattr("nibblemoe.layers.store.layout_for", BlockScaledLayout)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: -1)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     for name, module in ("experts", experts), ("linear", linear):

@@ -13,10 +13,10 @@ import triton
 
 import nibblemoe as nm
 from nibblemoe.kernels.gpu.gemm import block_scaled, linear
-from nibblemoe.kernels.gpu.gemm.dispatch import product_launch
+from nibblemoe.kernels.gpu.gemm.dispatch import gemm_launch
 from nibblemoe.kernels.gpu.runtime.launch import Gpu, compile_launch
 from nibblemoe.kernels.tuning import fp4 as plan
-from nibblemoe.layers import block_scaled_check as native
+from nibblemoe.layers import block_scaled_check
 from nibblemoe.measure.error import TOLERANCE, layer_error, worst_row_error
 from nibblemoe.measure.shapes import Shape
 from tests.builders import arguments, batch, on, run
@@ -30,10 +30,10 @@ INTERPRETED = triton.knobs.runtime.interpret
 
 @pytest.fixture(params=["cpu"] if INTERPRETED else [pytest.param("cuda", marks=pytest.mark.gpu)])
 def emulated(request, monkeypatch):
-    monkeypatch.setattr(native, "_passed", set())
+    monkeypatch.setattr(block_scaled_check, "_passed", set())
     if INTERPRETED:
         emulation.interpret(monkeypatch)
-        monkeypatch.setattr(native, "NATIVE_WIDTHS", (6,))  # the check at build time, on few rows
+        monkeypatch.setattr(block_scaled_check, "BLOCK_SCALED_WIDTHS", (6,))  # the check at build time, on few rows
     elif torch.cuda.get_device_capability()[0] not in plan.BLOCK_SCALED_MAJORS:
         emulation.pretend(monkeypatch)
     return request.param
@@ -42,7 +42,7 @@ def emulated(request, monkeypatch):
 @pytest.mark.parametrize(("arch", "instruction"), [(100, "tcgen05.mma"), (120, "mma.sync")])
 def test_the_native_instruction_is_the_only_product(arch, instruction, monkeypatch):
     monkeypatch.delenv("TRITON_STORE_BINARY_ONLY", raising=False)
-    launches = layer_launches(Gpu(arch, 1), everything=True, native=True)
+    launches = layer_launches(Gpu(arch, 1), everything=True, block_scaled=True)
     ups = [each for each in launches if each.kernel is block_scaled.block_scaled_gemm and each.constants[3].gated]
     assert {(each.constants[3].block, each.constants[4]) for each in ups} == {(16, 16), (16, 128), (32, 16), (32, 128)}
     for launch in ups:
@@ -68,7 +68,7 @@ def test_emulated_experts(emulated, shape):
         given["up"].scales.view(torch.uint8)[:, ::3] |= 0x80
         given |= {"down_input_scale": torch.tensor([2e-3, 0, 5e-3]), "weight_on_input": True}
     layer = nm.Fp4Experts(**on(emulated, given), precision="w4a4")
-    assert layer._spec.native
+    assert layer._spec.block_scaled
     assert torch.equal(layer._arguments()["up"].dequantize().cpu(), given["up"].dequantize())
     for tokens in (5, 27) if INTERPRETED else (5, 23, 500):
         call = batch(shape, tokens, emulated)
@@ -79,7 +79,7 @@ def test_emulated_experts(emulated, shape):
 def test_emulated_linear(emulated):
     weight, bias = parts(2, 200, 144)
     layer = nm.Fp4GroupedLinear(weight.to(emulated), bias, precision="w4a4")
-    assert layer._spec.native
+    assert layer._spec.block_scaled
     for tokens in 3, 19:
         x = randn(tokens, 2, 144, dtype=torch.float16)
         assert worst_row_error(layer(x.to(emulated)).cpu(), exact(x, weight, bias, "w4a4")) < 1e-3
@@ -90,8 +90,8 @@ def test_emulated_fault_is_found_when_the_layer_is_built(emulated, monkeypatch):
         """As if the hardware read a byte's two codes the other way round."""
         weights, code_bytes = packed.weights.clone(), 256 * 128
         weights[:, :code_bytes] = weights[:, :code_bytes] >> 4 | weights[:, :code_bytes] << 4
-        return product_launch(gpu, side, packed._replace(weights=weights), *others)
+        return gemm_launch(gpu, side, packed._replace(weights=weights), *others)
 
-    monkeypatch.setattr(linear, "product_launch", swapped_codes)
+    monkeypatch.setattr(linear, "gemm_launch", swapped_codes)
     with pytest.raises(RuntimeError, match=r"differs from the reference .* portable=True"):
         nm.Fp4Linear(parts(1, 200, 144)[0][0].to(emulated), precision="w4a4")

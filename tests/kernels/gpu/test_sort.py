@@ -20,7 +20,7 @@ def stages(layer, x, ids, weights):
     chosen = plan.large(layer._spec, *ids.shape, gpu.arch, False)
     with poisoned():
         call = schedule.Call(layer._spec, x, ids, weights, layer._up.packed, layer._down.packed, torch.empty_like(x))
-        launches = schedule.launches(call, chosen, gpu.arch, gpu.processors)
+        launches = schedule.launches(call, chosen, gpu.arch, gpu.num_sms)
     gpu.run(launches)
     return [dict(zip(launch.kernel.arg_names, launch.arguments, strict=False)) for launch in launches]
 
@@ -32,14 +32,14 @@ def test_the_sort_places_each_valid_pair_once_and_tiles_cover_the_places(count, 
     ids = (torch.rand(tokens, 8, generator=generator, device="cuda") ** 3 * (count + 2)).int() - 1
     x = batch(shape, tokens, "cuda")[0]
     sort = stages(Fp4Experts(**on("cuda", arguments(shape))), x, ids, torch.ones(ids.shape, device="cuda"))[0]
-    ids, places, sources, tiles = (
-        tensor.flatten().cpu() for tensor in (ids, sort["places"], sort["sources"], sort["tiles"])
+    ids, pair_to_row, row_to_token, tiles = (
+        tensor.flatten().cpu() for tensor in (ids, sort["pair_to_row"], sort["row_to_token"], sort["tiles"])
     )
     valid = (ids >= 0) & (ids < count)
-    assert (places[~valid] == -1).all()
-    assert torch.equal(places[valid].sort().values, torch.arange(int(valid.sum()), dtype=torch.int32))
-    assert torch.equal(sources[places[valid]].long(), valid.nonzero()[:, 0] // 8)
+    assert (pair_to_row[~valid] == -1).all()
+    assert torch.equal(pair_to_row[valid].sort().values, torch.arange(int(valid.sum()), dtype=torch.int32))
+    assert torch.equal(row_to_token[pair_to_row[valid]].long(), valid.nonzero()[:, 0] // 8)
     used = tiles[: int((tiles != 0).sum())].sort().values
     first, expert, pairs = used >> 32, used >> 16 & 0xFFFF, used & 0xFFFF
     assert torch.equal(first, pairs.cumsum(0) - pairs)
-    assert torch.equal(expert.repeat_interleave(pairs)[places[valid]], ids[valid].long())
+    assert torch.equal(expert.repeat_interleave(pairs)[pair_to_row[valid]], ids[valid].long())

@@ -31,7 +31,7 @@ def test_the_list_holds_every_tile_that_is_chosen():
     ("chosen", "options"),
     [
         *((chosen, {}) for chosen in PLANS),
-        (plan.WIDE_WGMMA, {"activation": "gelu", "gated": False, "biases": True}),
+        (plan.LARGE_WGMMA, {"activation": "gelu", "gated": False, "biases": True}),
         (plan.FP8_WGMMA, {"activation": "gelu"}),
     ],
 )

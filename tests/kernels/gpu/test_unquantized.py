@@ -14,28 +14,28 @@ import triton
 import triton.language as tl
 
 from nibblemoe.kernels.gpu.gemm.unquantized import find_work
-from nibblemoe.kernels.gpu.moe import unquantized as dense
+from nibblemoe.kernels.gpu.moe import unquantized
 from nibblemoe.kernels.gpu.runtime.launch import Gpu
-from nibblemoe.kernels.tuning import unquantized as dense_tiles
+from nibblemoe.kernels.tuning import unquantized as tuning
 
 INTERPRETED = triton.knobs.runtime.interpret
 BLOCKS = 3
 
 
 @triton.jit
-def _all_work(tiles, out, BLOCKS: tl.constexpr, HEIGHT: tl.constexpr):
-    work = find_work(tiles, tl.program_id(0), BLOCKS, HEIGHT)
+def _all_work(tiles, out, BLOCKS: tl.constexpr, BLOCK_M: tl.constexpr):
+    work = find_work(tiles, tl.program_id(0), BLOCKS, BLOCK_M)
     for field in tl.static_range(4):
         tl.store(out + 4 * tl.program_id(0) + field, work[field])
 
 
 def listed_work(offsets, rows, zero_rest, device):
     """The expert, first row, number of rows and block of each program that has rows."""
-    listing, tiles = dense._list(Gpu(80, 1), torch.tensor(offsets, device=device), rows, 64, zero_rest=zero_rest)
+    listing, tiles = unquantized._list(Gpu(80, 1), torch.tensor(offsets, device=device), rows, 64, zero_rest=zero_rest)
     tiles.fill_(2**20)
     listing.kernel[listing.grid](*listing.arguments, *listing.constants)
     work = tiles.new_empty((len(tiles) * BLOCKS, 4))
-    _all_work[len(work),](tiles, work, BLOCKS, dense_tiles.choose(rows, len(offsets) - 1, 64, 80).heights[-1])
+    _all_work[len(work),](tiles, work, BLOCKS, tuning.choose(rows, len(offsets) - 1, 64, 80).block_ms[-1])
     return work[work[:, 2] > 0].tolist()
 
 

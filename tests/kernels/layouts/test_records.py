@@ -48,5 +48,5 @@ def test_one_late_expert_widens_those_before_it(span, wide):
     scales[2, 1, 7, 1] -= span
     weight = Fp4Tensor(torch.full((3, 2, 32, 32), 0x31, dtype=torch.uint8), scales.byte().view(MXFP4.scale_dtype))
     layout, restored, _ = round_trip(Geometry(MXFP4, 3, 32, 64, True, True), weight)
-    assert layout.wide == wide
+    assert layout.full_range == wide
     assert torch.equal(restored.scales.view(torch.uint8), scales.byte())

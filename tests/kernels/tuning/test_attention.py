@@ -35,4 +35,4 @@ def test_every_plan_can_run():
         plan = choose(given, arch, draw.randint(16, 190))
         assert 1 <= plan.filling <= plan.splits <= MOST_SPLITS
         assert not plan.wgmma or (arch, plan.splits) == (90, 1)
-        assert given.items(plan.rows) * plan.rows >= given.tokens * given.kv_heads * given.group
+        assert given.items(plan.block_m) * plan.block_m >= given.tokens * given.kv_heads * given.group

@@ -30,7 +30,7 @@ def test_the_regimes_follow_the_batch(arch, largest):
 
 def test_a_long_stream_is_always_split_among_warps():
     """If 7 of 8 ids belong to other ranks, one warp a row group would leave most of the GPU idle."""
-    assert all(plan.gemv(layer_of(48, 7168, 3072), tokens, 6).up.split > 1 for tokens in range(1, 81))
+    assert all(plan.gemv(layer_of(48, 7168, 3072), tokens, 6).up.split_k > 1 for tokens in range(1, 81))
 
 
 def test_a_share_of_the_experts_is_planned_by_the_pairs_that_reach_it():
@@ -58,7 +58,7 @@ def test_any_plan_fits_its_layer():
             assert getattr(chosen, "fp8", False) == plan.uses_fp8(layer, tokens, top_k)
             assert isinstance(chosen, plan.Wgmma) or not layer.batch_invariant
             if isinstance(chosen, plan.Direct):
-                assert chosen.down.split << (top_k - 1).bit_length() <= 16
+                assert chosen.down.split_k << (top_k - 1).bit_length() <= 16
             elif isinstance(chosen, plan.Gemv):
                 assert chosen.up.width == chosen.down.width
                 assert layer.up.matrices * padded(layer.inner) % (GROUP_ROWS * chosen.up.groups) == 0

@@ -3,7 +3,7 @@
 import torch
 
 from nibblemoe.kernels.cpu import fused, plain
-from nibblemoe.kernels.cpu.choice import dense_kernel, kernel_for
+from nibblemoe.kernels.cpu.choice import bf16_gemv_kernel, kernel_for
 from nibblemoe.kernels.cpu.threads import fork_safe
 from nibblemoe.kernels.layouts.strips import StripLayout
 from nibblemoe.kernels.spec import LayerSpec, LinearSpec, Packed
@@ -31,7 +31,7 @@ def run_linear(layer: LinearSpec, x: torch.Tensor, packed: Packed) -> torch.Tens
 @fork_safe
 def run_row(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """A linear layer on one token, all in bfloat16."""
-    if kernel := dense_kernel():
+    if kernel := bf16_gemv_kernel():
         return fused.run_row(kernel, x, weight, bias)
     return torch.nn.functional.linear(x, weight, bias)
 
@@ -40,7 +40,7 @@ def run_row(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) ->
 def activations(
     layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed, down: Packed
 ) -> torch.Tensor:
-    """For checks: the very values that `run_experts` gives the down product, [T, k, I], before they are rounded."""
+    """For checks: the very values that `run_experts` gives the down GEMM, [T, k, I], before they are rounded."""
     if kernel := kernel_for(layer.format, layer.precision):
         return fused.activations(kernel, layer, x, ids, weights, up)
     return plain.activations(layer, x, ids, weights, up)

@@ -5,21 +5,21 @@ import math
 import numpy as np
 
 from nibblemoe.kernels.cpu.jit import inner
-from nibblemoe.kernels.cpu.jobs import RELU2, SIGMOID, Floats, Product
+from nibblemoe.kernels.cpu.jobs import RELU2, SIGMOID, Floats, Gemm
 
 _LOG_2 = math.log(2)
 _WHOLE = 1.5 * 2**52  # adding this rounds to a whole number, and leaves it in the low bits
 
 
 @inner
-def activate(product: Product, first: Floats, up: Floats, size: int) -> None:
+def activate(gemm: Gemm, first: Floats, up: Floats, size: int) -> None:
     """Replace `first` by its activation, times `up` where there is a gate. NaN passes through the clamps."""
-    limit = np.float32(product.limit)
-    if product.activation == SIGMOID:
+    limit = np.float32(gemm.limit)
+    if gemm.activation == SIGMOID:
         for i in range(size):
             gate = np.float64(limit if first[i] > limit else first[i])
-            first[i] = gate / (1 + _exp(-gate * (product.slope + product.cubic * min(gate * gate, 1e6))))
-    elif product.activation == RELU2:
+            first[i] = gate / (1 + _exp(-gate * (gemm.slope + gemm.cubic * min(gate * gate, 1e6))))
+    elif gemm.activation == RELU2:
         for i in range(size):
             clamped = limit if first[i] > limit else first[i]
             first[i] = np.float32(0) if clamped < 0 else clamped * clamped
@@ -27,11 +27,9 @@ def activate(product: Product, first: Floats, up: Floats, size: int) -> None:
         for i in range(size):
             gate = np.float64(limit if first[i] > limit else first[i])
             first[i] = 0.5 * gate * math.erfc(np.float32(-gate * math.sqrt(0.5)))
-    if product.matrices == 2:
+    if gemm.matrices == 2:
         for i in range(size):
-            first[i] *= (limit if up[i] > limit else -limit if up[i] < -limit else up[i]) + np.float32(
-                product.up_offset
-            )
+            first[i] *= (limit if up[i] > limit else -limit if up[i] < -limit else up[i]) + np.float32(gemm.up_offset)
 
 
 @inner

@@ -34,8 +34,8 @@ def kernel_for(format: str, precision: str) -> Kernel | None:
     return _build(os.environ.get(SWITCH, ""), "Kernel", format, precision)
 
 
-def dense_kernel() -> Compiled | None:
-    return _build(os.environ.get(SWITCH, ""), "dense_kernel")
+def bf16_gemv_kernel() -> Compiled | None:
+    return _build(os.environ.get(SWITCH, ""), "bf16_gemv_kernel")
 
 
 def can_run(name: str) -> bool:

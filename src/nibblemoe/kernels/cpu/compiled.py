@@ -5,13 +5,11 @@ from functools import cache
 from typing import Any
 
 from nibblemoe.formats.spec import FORMATS
-from nibblemoe.kernels.cpu import gemm as products
-from nibblemoe.kernels.cpu import operands, panel
-from nibblemoe.kernels.cpu import unquantized as dense
+from nibblemoe.kernels.cpu import gemm, operands, panel, unquantized
 from nibblemoe.kernels.cpu.instructions import InstructionSet, Variant
 from nibblemoe.kernels.cpu.jit import Compiled, compile_function, processor_features
 
-__all__ = ["Kernel", "dense_kernel", "processor_features"]
+__all__ = ["Kernel", "bf16_gemv_kernel", "processor_features"]
 
 
 class Kernel:
@@ -19,8 +17,8 @@ class Kernel:
         variant = Variant(instructions, FORMATS[format], precision == "w4a8")
         self.variant, self.precision = variant, precision
         self.panel = _panel(variant)
-        self.route = _shared(products.route)
-        self.multiply = _shared(products.multiply)
+        self.route = _shared(gemm.route)
+        self.multiply = _shared(gemm.multiply)
         if precision != "w4a16":
             self.round_rows = _shared(operands.round_rows)
         elif variant.bfloat16:
@@ -29,14 +27,14 @@ class Kernel:
             self.survey = _shared(operands.survey)
 
 
-def dense_kernel(instructions: InstructionSet) -> Compiled:
+def bf16_gemv_kernel(instructions: InstructionSet) -> Compiled:
     """LLVM vectorises it by itself, for whatever the processor has."""
-    return _shared(dense.row_product)
+    return _shared(unquantized.bf16_gemv)
 
 
 @cache
 def _panel(variant: Variant) -> Compiled:
-    return compile_function(panel.product(variant), variant.name)
+    return compile_function(panel.gemm(variant), variant.name)
 
 
 @cache

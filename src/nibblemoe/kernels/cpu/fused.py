@@ -1,4 +1,4 @@
-"""A layer as calls of the compiled kernel: sort the pairs, then run each product on all threads.
+"""A layer as calls of the compiled kernel: sort the pairs, then run each GEMM on all threads.
 
 The compiled code takes bare addresses. So every tensor is checked or made here, and stays referenced while it is used.
 """
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from nibblemoe.kernels.cpu.jit import Compiled
 
 _SCRATCH_BYTES, _SMALL_SCRATCH_BYTES = 128 << 20, 8 << 20  # the most for a part of a batch; too little to cut further
-_PAIRS_A_DECODE = 80  # of an expert: enough to hide its decoding, and nearly always one run
+_PAIRS_A_PASS = 80  # of an expert: enough to hide the dequantisation, and nearly always one run
 _WORK_A_THREAD = 1 << 17  # fewer multiplications than this do not repay waking a thread
 _TASKS_A_THREAD = 4  # so that a thread that is held up leaves its share to the others
 _CPU = torch.device("cpu")
@@ -37,7 +37,7 @@ def run_experts(
 
     def run(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         batch = _Batch(kernel, layer.experts, ids, weights)
-        return batch.second_product(second, down, batch.first_product(first, up, x))
+        return batch.second_gemm(second, down, batch.first_gemm(first, up, x))
 
     return _in_parts(run, _expert_parts(layer, *ids.shape), x.dtype, x, ids, weights)
 
@@ -47,7 +47,7 @@ def activations(
 ) -> torch.Tensor:
     def run(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         batch = _Batch(kernel, layer.experts, ids, weights)
-        inner = batch.first_product(expert_stages(layer)[0], up, x).unflatten(0, ids.shape)
+        inner = batch.first_gemm(expert_stages(layer)[0], up, x).unflatten(0, ids.shape)
         inner = inner.bfloat16() if layer.precision == "w4a8" else inner
         return inner.where(((ids >= 0) & (ids < layer.experts))[..., None], 0)
 
@@ -59,7 +59,7 @@ def run_linear(kernel: Kernel, layer: LinearSpec, x: torch.Tensor, packed: Packe
 
     def run(x: torch.Tensor) -> torch.Tensor:
         ids = torch.arange(layer.groups, device=_CPU).expand(len(x), -1).reshape(-1, 1)
-        out = _Batch(kernel, layer.groups, ids).first_product(linear_stage(layer), packed, x.flatten(0, 1))
+        out = _Batch(kernel, layer.groups, ids).first_gemm(linear_stage(layer), packed, x.flatten(0, 1))
         return out.view(len(x), layer.groups, layer.rows)
 
     scratch_bytes = 4 * len(x) * layer.groups * (2 * layer.columns + layer.rows)
@@ -70,7 +70,7 @@ def run_row(kernel: Compiled, x: torch.Tensor, weight: torch.Tensor, bias: torch
     x, weight, bias = x.contiguous(), weight.contiguous(), None if bias is None else bias.contiguous()
     rows, columns = weight.shape
     out, threads = _allocate(torch.bfloat16, *x.shape[:-1], rows), _threads_for(rows * columns, torch.get_num_threads())
-    job = jobs.Dense(
+    job = jobs.Bf16Gemv(
         0, _TASKS_A_THREAD * threads, weight.data_ptr(), rows, columns, x.data_ptr(), _address(bias), out.data_ptr()
     )
     on_threads(kernel.address, jobs.pack(job), threads)
@@ -87,8 +87,8 @@ def _expert_parts(layer: LayerSpec, tokens: int, top_k: int) -> int:
 
 
 def _parts(scratch_bytes: int, expert_pairs: int) -> int:
-    """Small parts keep their scratch in the caches, but each one decodes the weights again."""
-    small = min(scratch_bytes // _SMALL_SCRATCH_BYTES, expert_pairs // _PAIRS_A_DECODE)
+    """Small parts keep their scratch in the caches, but each one dequantises the weights again."""
+    small = min(scratch_bytes // _SMALL_SCRATCH_BYTES, expert_pairs // _PAIRS_A_PASS)
     return max(1, small, math.ceil(scratch_bytes / _SCRATCH_BYTES))
 
 
@@ -123,38 +123,38 @@ class _Batch:
         most_runs = min(experts, self._pairs) + self._pairs // jobs.LONGEST_RUN
         self._tables = _allocate(torch.int64, experts + 2 * self._pairs + 3 * most_runs)
         cursors = self._tables.data_ptr()
-        self._slot_pairs = cursors + 8 * experts
-        self._slot_tokens = self._slot_pairs + 8 * self._pairs
-        self._runs = self._slot_tokens + 8 * self._pairs
-        results = self._slot_pairs, self._slot_tokens, self._runs
+        self._slot_to_pair = cursors + 8 * experts
+        self._slot_to_token = self._slot_to_pair + 8 * self._pairs
+        self._runs = self._slot_to_token + 8 * self._pairs
+        results = self._slot_to_pair, self._slot_to_token, self._runs
         job = jobs.Routing(ids.data_ptr(), self._pairs, top_k, experts, cursors, *results)
         self._run_count = kernel.route.call(jobs.pack(job))
         self._most_threads, self._panel_rows = torch.get_num_threads(), kernel.variant.instructions.panel_rows
         thread_floats = jobs.TILE_FLOATS + 2 * jobs.LONGEST_RUN * self._panel_rows
         self._scratch = _allocate(torch.float32, self._most_threads, thread_floats)
 
-    def first_product(self, stage: Stage, packed: Packed, x: torch.Tensor) -> torch.Tensor:
+    def first_gemm(self, stage: Stage, packed: Packed, x: torch.Tensor) -> torch.Tensor:
         """[T, K] to float32 [pairs, N]. The rows of pairs that have no expert are not written."""
         stage.check(packed)
         kernel, x = self._kernel, x.contiguous()
         rows, out = x.float(), _allocate(torch.float32, self._pairs, stage.geometry.rows)
         if kernel.precision != "w4a16":
             rounded = _allocate(torch.float32, self._pairs, stage.geometry.columns)
-            self._round(stage, packed, rows, self._slot_tokens, rounded, jobs.FP8)
-            self._multiply(stage, packed, self._run_count, rounded, self._slot_pairs, out)
+            self._round(stage, packed, rows, self._slot_to_token, rounded, jobs.FP8)
+            self._multiply(stage, packed, self._run_count, rounded, self._slot_to_pair, out)
         elif x.dtype == torch.bfloat16:
-            self._multiply(stage, packed, self._run_count, rows, self._slot_tokens, out, True, self._paired(x))
+            self._multiply(stage, packed, self._run_count, rows, self._slot_to_token, out, True, self._paired(x))
         else:
-            self._multiply(stage, packed, self._run_count, rows, self._slot_tokens, out)
+            self._multiply(stage, packed, self._run_count, rows, self._slot_to_token, out)
         return out
 
-    def second_product(self, stage: Stage, packed: Packed, inner: torch.Tensor) -> torch.Tensor:
+    def second_gemm(self, stage: Stage, packed: Packed, inner: torch.Tensor) -> torch.Tensor:
         """[pairs, K], which may be overwritten, to float32 [T, N]."""
         stage.check(packed)
         if self._kernel.precision != "w4a16":
-            self._round(stage, packed, inner, self._slot_pairs, inner, jobs.FP8_FROM_BFLOAT16)
+            self._round(stage, packed, inner, self._slot_to_pair, inner, jobs.FP8_FROM_BFLOAT16)
         out = _allocate(torch.float32, self._tokens, stage.geometry.rows)
-        self._multiply(stage, packed, 1, inner, self._slot_pairs, out)
+        self._multiply(stage, packed, 1, inner, self._slot_to_pair, out)
         return out
 
     def _paired(self, x: torch.Tensor) -> torch.Tensor | None:
@@ -166,30 +166,30 @@ class _Batch:
         return pairs if usable else None
 
     def _multiply(
-        self, stage: Stage, packed: Packed, tasks_a_part: int, rows: torch.Tensor, slot_inputs: int, out: torch.Tensor,
-        factor_last: bool = False, bfloat16_rows: torch.Tensor | None = None,
+        self, stage: Stage, packed: Packed, tasks_a_part: int, rows: torch.Tensor, slot_to_input: int,
+        out: torch.Tensor, factor_last: bool = False, bfloat16_rows: torch.Tensor | None = None,
     ) -> None:  # fmt: skip
         threads = self._threads(stage)
         wanted = math.ceil(_TASKS_A_THREAD * threads / max(1, tasks_a_part)) if threads > 1 else 1
         parts = min(wanted, math.ceil(stage.geometry.rows / self._panel_rows))
         units = self._fp8_units(stage, packed) if self._kernel.variant.fp8 else None
-        job = jobs.Multiplication(
-            0, parts, ctypes.addressof(stage.product), self._kernel.panel.address, self._panel_rows,
+        job = jobs.GemmJob(
+            0, parts, ctypes.addressof(stage.gemm), self._kernel.panel.address, self._panel_rows,
             self._scratch.data_ptr(),
             packed.weights.data_ptr(), packed.factors.data_ptr(), _address(packed.bias), _address(units),
-            self._runs, self._run_count, self._slot_pairs, self._slot_tokens, _address(self._weights), self._tokens,
-            rows.data_ptr(), slot_inputs, out.data_ptr(), factor_last, _address(bfloat16_rows),
+            self._runs, self._run_count, self._slot_to_pair, self._slot_to_token, _address(self._weights), self._tokens,
+            rows.data_ptr(), slot_to_input, out.data_ptr(), factor_last, _address(bfloat16_rows),
         )  # fmt: skip
         on_threads(self._kernel.multiply.address, jobs.pack(job), threads)
 
     def _round(
-        self, stage: Stage, packed: Packed, rows: torch.Tensor, slot_inputs: int, out: torch.Tensor, fp8: int
+        self, stage: Stage, packed: Packed, rows: torch.Tensor, slot_to_input: int, out: torch.Tensor, fp8: int
     ) -> None:
         """To FP4, or for w4a8 in the way that `fp8` names."""
         assert packed.input_scales is not None
         geometry, to = stage.geometry, fp8 if self._kernel.variant.fp8 else jobs.FP4
         job = jobs.Rounding(
-            0, self._runs, self._run_count, self._slot_pairs, slot_inputs, rows.data_ptr(), out.data_ptr(),
+            0, self._runs, self._run_count, self._slot_to_pair, slot_to_input, rows.data_ptr(), out.data_ptr(),
             geometry.columns, to, geometry.format.block, _address(self._weights), stage.weighs_first,
             packed.input_scales.data_ptr(), geometry.matrices,
         )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Sorting pairs into runs, and the two products over those runs. Compiled by Numba, for any instruction set.
+"""Sorting pairs into runs, and the two GEMMs over those runs. Compiled by Numba, for any instruction set.
 
 Threads take tasks until none is left. No two tasks write the same value, and each adds in a fixed order, so the bits do
 not depend on which thread took which task, nor on how the work was cut.
@@ -14,8 +14,8 @@ from nibblemoe.kernels.cpu.jobs import (
     TILE_FLOATS,
     Bytes,
     Floats,
-    Multiplication,
-    Product,
+    Gemm,
+    GemmJob,
     Routing,
 )
 from nibblemoe.kernels.layouts.strips import STRIP_ROWS
@@ -42,94 +42,94 @@ def route(address: list[Routing]) -> int:
         expert = job.ids[pair]
         if expert >= 0 and expert < job.experts:
             slot = job.cursors[expert]
-            job.slot_pairs[slot], job.slot_tokens[slot], job.cursors[expert] = pair, pair // job.top_k, slot + 1
+            job.slot_to_pair[slot], job.slot_to_token[slot], job.cursors[expert] = pair, pair // job.top_k, slot + 1
     return runs
 
 
-def multiply(thread: int, end: int, address: list[Multiplication]) -> None:
+def multiply(thread: int, end: int, address: list[GemmJob]) -> None:
     """A task is one part of the panels: for one run, or, to combine, for all runs by rising expert."""
     job = address[0]
-    product = job.product[0]
+    gemm = job.gemm[0]
     tile = at(job.scratch, thread * (TILE_FLOATS + 2 * LONGEST_RUN * job.panel_rows))
-    sums = at(tile, TILE_FLOATS)
-    panels = (product.rows + job.panel_rows - 1) // job.panel_rows
+    acc = at(tile, TILE_FLOATS)
+    panels = (gemm.rows + job.panel_rows - 1) // job.panel_rows
     while True:
         task = take_task(address)
-        if task >= job.parts * (1 if product.combine else job.run_count):
+        if task >= job.parts * (1 if gemm.combine else job.run_count):
             return
         first_run, part = task // job.parts, task % job.parts
-        stop_run = job.run_count if product.combine else first_run + 1
+        stop_run = job.run_count if gemm.combine else first_run + 1
         first, stop = part * panels // job.parts, (part + 1) * panels // job.parts
-        for token in range(job.tokens if product.combine else 0):
-            for row in range(first * job.panel_rows, min(stop * job.panel_rows, product.rows)):
-                job.outputs[token * product.rows + row] = 0
+        for token in range(job.tokens if gemm.combine else 0):
+            for row in range(first * job.panel_rows, min(stop * job.panel_rows, gemm.rows)):
+                job.outputs[token * gemm.rows + row] = 0
         for run in range(first_run, stop_run):
             size = job.runs[3 * run + 2] * job.panel_rows
             for panel in range(first, stop):
-                for matrix in range(product.matrices):
-                    if matrix + 1 < product.matrices:
-                        ahead = _weights(job, product, run, matrix + 1, panel)
+                for matrix in range(gemm.matrices):
+                    if matrix + 1 < gemm.matrices:
+                        ahead = _weights(job, gemm, run, matrix + 1, panel)
                     elif panel + 1 < stop:
-                        ahead = _weights(job, product, run, 0, panel + 1)
+                        ahead = _weights(job, gemm, run, 0, panel + 1)
                     elif run + 1 < stop_run:
-                        ahead = _weights(job, product, run + 1, 0, first)
+                        ahead = _weights(job, gemm, run + 1, 0, first)
                     else:
-                        ahead = _weights(job, product, run, matrix, panel)
-                    _sums(job, product, run, matrix, panel, ahead, tile, at(sums, matrix * size))
-                if product.activation != NO_ACTIVATION:
-                    activate(product, sums, at(sums, size), size)
-                _write(job, product, run, panel * job.panel_rows, sums)
+                        ahead = _weights(job, gemm, run, matrix, panel)
+                    _accumulators(job, gemm, run, matrix, panel, ahead, tile, at(acc, matrix * size))
+                if gemm.activation != NO_ACTIVATION:
+                    activate(gemm, acc, at(acc, size), size)
+                _write(job, gemm, run, panel * job.panel_rows, acc)
 
 
 @inner
-def _weights(job: Multiplication, product: Product, run: int, matrix: int, panel: int) -> Bytes:
-    strips = (product.rows + STRIP_ROWS - 1) // STRIP_ROWS
-    strip = (job.runs[3 * run] * product.matrices + matrix) * strips + panel * (job.panel_rows // STRIP_ROWS)
-    return at(job.weights, strip * product.blocks * product.block_bytes)
+def _weights(job: GemmJob, gemm: Gemm, run: int, matrix: int, panel: int) -> Bytes:
+    strips = (gemm.rows + STRIP_ROWS - 1) // STRIP_ROWS
+    strip = (job.runs[3 * run] * gemm.matrices + matrix) * strips + panel * (job.panel_rows // STRIP_ROWS)
+    return at(job.weights, strip * gemm.blocks * gemm.block_bytes)
 
 
 @inner
-def _sums(
-    job: Multiplication, product: Product, run: int, matrix: int, panel: int, ahead: Bytes, tile: Floats, sums: Floats
+def _accumulators(
+    job: GemmJob, gemm: Gemm, run: int, matrix: int, panel: int, ahead: Bytes, tile: Floats, acc: Floats
 ) -> None:
     """[the run's slots, panel rows], with the matrix's factor and bias."""
-    stacked = job.runs[3 * run] * product.matrices + matrix
+    stacked = job.runs[3 * run] * gemm.matrices + matrix
     start, count = job.runs[3 * run + 1], job.runs[3 * run + 2]
     unit, factor = np.float64(job.factors[stacked]), 1.0
     if present(job.fp8_units):
-        fp8_unit = job.fp8_units[run * product.matrices + matrix]
+        fp8_unit = job.fp8_units[run * gemm.matrices + matrix]
         unit, factor = 1 / fp8_unit, unit * fp8_unit
     elif job.factor_last and unit != 0:
         binade = np.int64(np.float64(unit).view(np.int64) & _DOUBLE_EXPONENT).view(np.float64)
         unit, factor = binade, unit / binade
     row = panel * job.panel_rows
-    rows = min(job.panel_rows, product.rows - row)
+    rows = min(job.panel_rows, gemm.rows - row)
     call(job.panel, (
-        _weights(job, product, run, matrix, panel), (rows + STRIP_ROWS - 1) // STRIP_ROWS, product.blocks, unit, ahead,
-        job.inputs, job.bfloat16_inputs, product.by_block, at(job.slot_inputs, start), count, tile, sums,
+        _weights(job, gemm, run, matrix, panel), (rows + STRIP_ROWS - 1) // STRIP_ROWS, gemm.blocks, unit, ahead,
+        job.inputs, job.bfloat16_inputs, gemm.by_block, at(job.slot_to_input, start), count, tile, acc,
     ))  # fmt: skip
-    if factor != 1 or product.weigh_inputs:
+    if factor != 1 or gemm.weigh_inputs:
         for i in range(count):
-            scale = factor * job.pair_weights[job.slot_pairs[start + i]] if product.weigh_inputs else factor
+            scale = factor * job.pair_weights[job.slot_to_pair[start + i]] if gemm.weigh_inputs else factor
             for n in range(i * job.panel_rows, (i + 1) * job.panel_rows):
-                sums[n] *= scale
+                acc[n] *= scale
     if present(job.bias):
         for i in range(count):
             for n in range(rows):
-                sums[i * job.panel_rows + n] += job.bias[stacked * product.rows + row + n]
+                acc[i * job.panel_rows + n] += job.bias[stacked * gemm.rows + row + n]
 
 
 @inner
-def _write(job: Multiplication, product: Product, run: int, row: int, sums: Floats) -> None:
-    start, rows = job.runs[3 * run + 1], min(job.panel_rows, product.rows - row)
+def _write(job: GemmJob, gemm: Gemm, run: int, row: int, acc: Floats) -> None:
+    start, rows = job.runs[3 * run + 1], min(job.panel_rows, gemm.rows - row)
     for i in range(job.runs[3 * run + 2]):
-        source, pair = at(sums, i * job.panel_rows), job.slot_pairs[start + i]
-        if product.combine:
-            target = at(job.outputs, job.slot_tokens[start + i] * product.rows + row)
-            weight = job.pair_weights[pair] if product.weigh_outputs else np.float32(1)
+        source, pair = at(acc, i * job.panel_rows), job.slot_to_pair[start + i]
+        if gemm.combine:
+            target = at(job.outputs, job.slot_to_token[start + i] * gemm.rows + row)
+            weight = job.pair_weights[pair] if gemm.weigh_outputs else np.float32(1)
             for n in range(rows):
                 target[n] += source[n] * weight
         else:
-            target = at(job.outputs, pair * product.rows + row)
+            target = at(job.outputs, pair * gemm.rows + row)
             for n in range(rows):
                 target[n] = source[n]

@@ -13,8 +13,8 @@ class InstructionSet:
     features: frozenset[str]  # by LLVM's names
     lanes: int  # float32 values in a vector
     vectors: int  # a panel is this many vectors of rows
-    streamed: int  # up to this many tokens, weights are decoded in registers and never stored
-    group: int  # the most tokens whose sums stay in registers while a decoded tile is multiplied
+    streamed: int  # up to this many tokens, weights are dequantised in registers and never stored
+    group: int  # the most tokens whose accumulators stay in registers while a dequantised tile is multiplied
 
     @property
     def panel_rows(self) -> int:
@@ -40,7 +40,7 @@ def fastest(features: frozenset[str]) -> InstructionSet:
 
 @dataclass(frozen=True)
 class Variant:
-    """What a panel's product is compiled for."""
+    """What a panel's GEMM is compiled for."""
 
     instructions: InstructionSet
     format: Format

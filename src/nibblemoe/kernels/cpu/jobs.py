@@ -1,7 +1,7 @@
 """What Python hands to compiled code: records of 8-byte fields, which both sides read off the same classes.
 
 A slot is a pair's place once the pairs are sorted by expert. A run is up to `LONGEST_RUN` slots of one expert.
-A panel is the rows of a matrix whose sums one pass over its columns gives.
+A panel is the rows of a matrix whose accumulators one pass over its columns gives.
 """
 
 import ctypes
@@ -35,13 +35,13 @@ class Routing(NamedTuple):
     top_k: int
     experts: int
     cursors: Longs  # [experts], scratch
-    slot_pairs: Longs  # [pairs], a result like the next two
-    slot_tokens: Longs  # [pairs]
+    slot_to_pair: Longs  # [pairs], a result like the next two
+    slot_to_token: Longs  # [pairs]
     runs: Longs  # [runs, 3]: the expert, the first slot and the number of slots
 
 
-class Product(NamedTuple):
-    """What a layer's product does in every call."""
+class Gemm(NamedTuple):
+    """What a layer's GEMM does in every call."""
 
     matrices: int
     rows: int
@@ -58,13 +58,13 @@ class Product(NamedTuple):
     up_offset: float = 0.0
 
 
-class Multiplication(NamedTuple):
+class GemmJob(NamedTuple):
     """Each run times its expert's matrices, and then the activation or the weighted sum. An absent address is 0."""
 
     next_task: int  # the threads count this field up, so it comes first
     parts: int  # into which a matrix's panels are cut to make tasks
-    product: Annotated[Any, Product]
-    panel: int  # the address of a compiled `panel.product`
+    gemm: Annotated[Any, Gemm]
+    panel: int  # the address of a compiled `panel.gemm`
     panel_rows: int
     scratch: Floats  # [threads, TILE_FLOATS + 2 * LONGEST_RUN * panel_rows]
 
@@ -75,26 +75,26 @@ class Multiplication(NamedTuple):
 
     runs: Longs
     run_count: int
-    slot_pairs: Longs
-    slot_tokens: Longs
+    slot_to_pair: Longs
+    slot_to_token: Longs
     pair_weights: Floats
     tokens: int
 
     inputs: Floats
-    slot_inputs: Longs  # each slot's row of `inputs`
+    slot_to_input: Longs  # each slot's row of `inputs`
     outputs: Floats
-    factor_last: int  # the factor's mantissa multiplies the sums, which leaves weights that bfloat16 holds
+    factor_last: int  # the factor's mantissa multiplies the accumulators, which leaves weights that bfloat16 holds
     bfloat16_inputs: Floats  # `inputs` again, from a pairing
 
 
 class Rounding(NamedTuple):
-    """A product's input, rounded as w4a8 or w4a4 does it."""
+    """A GEMM's input, rounded as w4a8 or w4a4 does it."""
 
     next_task: int
     runs: Longs
     run_count: int
-    slot_pairs: Longs
-    slot_inputs: Longs
+    slot_to_pair: Longs
+    slot_to_input: Longs
     inputs: Floats
     outputs: Floats  # a row for each pair; it may be `inputs`
     columns: int
@@ -129,7 +129,7 @@ class Pairing(NamedTuple):
     pairs: Shorts
 
 
-class Dense(NamedTuple):
+class Bf16Gemv(NamedTuple):
     """One token through an unquantised linear layer."""
 
     next_task: int

@@ -1,7 +1,7 @@
-"""The three inner loops of a panel's product, unrolled so that all sums stay in registers.
+"""The three inner loops of a panel's GEMM, unrolled so that all accumulators stay in registers.
 
-    stream:    decode weights in registers, and multiply them by a few tokens at once
-    decode:    decode some columns into a tile that fits the first-level cache
+    stream:    dequantise weights in registers, and multiply them by a few tokens at once
+    dequantise:    dequantise some columns into a tile that fits the first-level cache
     multiply:  multiply that tile by a group of tokens
 
 Each adds a row's products one at a time, in `_ORDER` within each word's columns. That is the order of the bfloat16
@@ -40,12 +40,12 @@ class Loops:
 
     def stream(
         self, by_block: bool, bfloat16: bool, tokens: int, weights: ir.Value, strips: ir.Value, blocks: ir.Value,
-        unit: ir.Value, ahead: ir.Value, rows: ir.Value, index: ir.Value, sums: ir.Value,
+        unit: ir.Value, ahead: ir.Value, rows: ir.Value, index: ir.Value, acc: ir.Value,
     ) -> None:  # fmt: skip
         """Only a stream `by_block` can be in bfloat16."""
         builder, vectors, lines = self._builder, self._vectors, LONG(self._variant.format.block >> bfloat16)
         inputs = self._inputs(tokens, rows, index, builder.mul(blocks, lines))
-        with self._sums(tokens, sums, resume=False) as totals, cgutils.for_range(builder, blocks) as loop:
+        with self._accumulators(tokens, acc, resume=False) as totals, cgutils.for_range(builder, blocks) as loop:
             self._prefetch(ahead, loop.index)
             places = self._places(weights, strips, blocks, loop.index)
             here = [vectors.at(row, builder.mul(loop.index, lines)) for row in inputs]
@@ -61,7 +61,7 @@ class Loops:
                 for part, scale, total in zip(chain(*parts), scales * tokens, chain(*totals), strict=True):
                     builder.store(vectors.multiply_add(builder.load(part), scale, builder.load(total)), total)
 
-    def decode(
+    def dequantize(
         self, bfloat16: bool, weights: ir.Value, strips: ir.Value, blocks: ir.Value, unit: ir.Value, first: ir.Value,
         count: ir.Value, tile: ir.Value,
     ) -> ir.Value:  # fmt: skip
@@ -92,14 +92,14 @@ class Loops:
 
     def multiply(
         self, bfloat16: bool, tokens: int, tile: ir.Value, lines: ir.Value, ahead: ir.Value, ahead_step: ir.Value,
-        rows: ir.Value, width: ir.Value, index: ir.Value, sums: ir.Value,
+        rows: ir.Value, width: ir.Value, index: ir.Value, acc: ir.Value,
     ) -> None:  # fmt: skip
-        """Add to `sums`."""
+        """Add to `acc`."""
         builder, vectors = self._builder, self._vectors
         inputs = self._inputs(tokens, rows, index, width)
         add, order = (vectors.dot_add, range(_HALF_WORD)) if bfloat16 else (vectors.multiply_add, _ORDER)
         with (
-            self._sums(tokens, sums, resume=True) as totals,
+            self._accumulators(tokens, acc, resume=True) as totals,
             cgutils.for_range_slice(builder, LONG(0), lines, LONG(len(order))) as (line, _),
         ):
             source = vectors.at(tile, builder.mul(line, LONG(self._panel_rows)))
@@ -186,12 +186,12 @@ class Loops:
         return [[cgutils.alloca_once_value(self._builder, zero) for _ in self._first_rows] for _ in range(tokens)]
 
     @contextmanager
-    def _sums(self, tokens: int, sums: ir.Value, resume: bool) -> Iterator[list[list[ir.Value]]]:
-        """Variables that go to `sums` at the end."""
+    def _accumulators(self, tokens: int, acc: ir.Value, resume: bool) -> Iterator[list[list[ir.Value]]]:
+        """Variables that go to `acc` at the end."""
         builder, vectors, totals = self._builder, self._vectors, self._variables(tokens)
         flat = list(enumerate(chain.from_iterable(totals)))
         for place, total in flat if resume else ():
-            builder.store(vectors.load(vectors.floats, sums, place * vectors.lanes), total)
+            builder.store(vectors.load(vectors.floats, acc, place * vectors.lanes), total)
         yield totals
         for place, total in flat:
-            vectors.store(builder.load(total), sums, place * vectors.lanes)
+            vectors.store(builder.load(total), acc, place * vectors.lanes)

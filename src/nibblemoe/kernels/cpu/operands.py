@@ -1,4 +1,4 @@
-"""What is done to a product's operands first: pairing bfloat16 tokens, and the rounding of w4a8 and w4a4."""
+"""What is done to a GEMM's operands first: pairing bfloat16 tokens, and the rounding of w4a8 and w4a4."""
 
 import numpy as np
 
@@ -60,8 +60,8 @@ def round_rows(thread: int, end: int, address: list[Rounding]) -> None:
             return
         expert, start = job.runs[3 * run], job.runs[3 * run + 1]
         for slot in range(start, start + job.runs[3 * run + 2]):
-            pair = job.slot_pairs[slot]
-            source, row = at(job.inputs, job.slot_inputs[slot] * job.columns), at(job.outputs, pair * job.columns)
+            pair = job.slot_to_pair[slot]
+            source, row = at(job.inputs, job.slot_to_input[slot] * job.columns), at(job.outputs, pair * job.columns)
             weight = job.pair_weights[pair] if job.weigh_inputs else np.float32(1)
             for i in range(job.columns):
                 row[i] = source[i] * weight

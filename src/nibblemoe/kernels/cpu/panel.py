@@ -17,7 +17,7 @@ from nibblemoe.kernels.cpu.jobs import TILE_FLOATS, Bytes, Floats, Longs
 from nibblemoe.kernels.cpu.loops import Loops
 
 
-def product(variant: Variant) -> Callable[..., None]:
+def gemm(variant: Variant) -> Callable[..., None]:
     instructions, block = variant.instructions, variant.format.block
     panel_rows, streamed, group = instructions.panel_rows, instructions.streamed, instructions.group
     panel_block_bytes = variant.panel_block_bytes
@@ -26,27 +26,27 @@ def product(variant: Variant) -> Callable[..., None]:
 
     def panel(
         weights: Bytes, strips: int, blocks: int, unit: float, ahead: Bytes, inputs: Floats, bfloat16_inputs: Floats,
-        by_block: int, index: Longs, tokens: int, tile: Floats, sums: Floats,
+        by_block: int, index: Longs, tokens: int, tile: Floats, acc: Floats,
     ) -> None:  # fmt: skip
-        """sums [tokens, panel rows] = inputs[index] times the weights times `unit`. `ahead` is the next panel."""
+        """acc [tokens, panel rows] = inputs[index] times the weights times `unit`. `ahead` is the next panel."""
         halved = has_bfloat16 and present(bfloat16_inputs)  # whether to multiply in bfloat16
         if tokens <= streamed:
             quick = by_block != 0 and tokens <= by_block_tokens
             while True:
                 halved &= quick
                 rows = bfloat16_inputs if halved else inputs
-                _stream(name, (quick, halved, tokens), (weights, strips, blocks, unit, ahead, rows, index, sums))
-                if not quick or _finite(sums, tokens * panel_rows):
+                _stream(name, (quick, halved, tokens), (weights, strips, blocks, unit, ahead, rows, index, acc))
+                if not quick or _finite(acc, tokens * panel_rows):
                     return
                 quick = False  # a block's sum can overflow before a small scale has brought it back
         groups, first = (tokens + group - 1) // group, 0  # `first` is the next block
         while first < blocks:
             if first == 0:
                 for place in range(tokens * panel_rows):
-                    sums[place] = 0
+                    acc[place] = 0
             lines = block >> halved  # that one block takes in the tile
             count = min(TILE_FLOATS // panel_rows // lines, blocks - first)
-            if not _decode(name, (halved,), (weights, strips, blocks, unit, first, count, tile)):
+            if not _dequantize(name, (halved,), (weights, strips, blocks, unit, first, count, tile)):
                 halved, first = False, 0  # start again in float32
                 continue
             rows = at(bfloat16_inputs if halved else inputs, first * lines)
@@ -54,7 +54,7 @@ def product(variant: Variant) -> Callable[..., None]:
             for part in range(groups):
                 start, stop = part * tokens // groups, (part + 1) * tokens // groups
                 fetch = at(ahead, first * panel_block_bytes + part * step * count * lines)
-                pairs, totals = at(index, start), at(sums, start * panel_rows)
+                pairs, totals = at(index, start), at(acc, start * panel_rows)
                 arguments = tile, count * lines, fetch, step, rows, blocks * lines, pairs, totals
                 _multiply(name, (halved, stop - start), arguments)
             first += count
@@ -106,5 +106,5 @@ def _group_sizes(variant: Variant) -> range:
 
 
 _stream = _intrinsic(Loops.stream, _streams)
-_decode = _intrinsic(Loops.decode, lambda variant: zip(_halvings(variant)))
+_dequantize = _intrinsic(Loops.dequantize, lambda variant: zip(_halvings(variant)))
 _multiply = _intrinsic(Loops.multiply, lambda variant: itertools.product(_halvings(variant), _group_sizes(variant)))

@@ -1,4 +1,4 @@
-"""The layers in plain PyTorch, where the kernel cannot be had: one expert at a time is decoded and multiplied."""
+"""The layers in plain PyTorch, where the kernel cannot be had: one expert at a time is dequantised and multiplied."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -14,10 +14,10 @@ from nibblemoe.kernels.layouts.strips import STRIP_ROWS, unpack
 from nibblemoe.kernels.spec import Geometry, LayerSpec, LinearSpec, Packed
 
 _TOKENS_AT_ONCE = 4096
-_WEIGHTS_AT_ONCE = 1 << 19  # decoded to 2 MB, which stays in cache
+_WEIGHTS_AT_ONCE = 1 << 19  # dequantised to 2 MB, which stays in cache
 _INVARIANT_ROWS = 16
 
-_Decoder = Callable[[torch.Tensor], torch.Tensor]
+_Dequantizer = Callable[[torch.Tensor], torch.Tensor]
 
 
 def run_experts(
@@ -37,7 +37,7 @@ def run_linear(layer: LinearSpec, x: torch.Tensor, packed: Packed) -> torch.Tens
         for start in range(0, len(x), _TOKENS_AT_ONCE):
             for group in range(layer.groups):
                 part = slice(start, start + _TOKENS_AT_ONCE), group
-                out[part] = _product(layer.precision, False, layer.geometry, packed, group, x[part].float(), 1)[:, 0]
+                out[part] = _gemm(layer.precision, False, layer.geometry, packed, group, x[part].float(), 1)[:, 0]
     return out
 
 
@@ -47,7 +47,7 @@ def activations(
     found = x.new_zeros((ids.numel(), layer.inner), dtype=torch.float32)
     for start in range(0, len(x), _TOKENS_AT_ONCE):
         part = slice(start, start + _TOKENS_AT_ONCE)
-        for _, chosen, inner in _up_products(layer, x[part], ids[part], weights[part], up):
+        for _, chosen, inner in _up_gemms(layer, x[part], ids[part], weights[part], up):
             found[start * ids.shape[1] + chosen] = inner
     return found.unflatten(0, ids.shape)
 
@@ -56,14 +56,14 @@ def _run_tokens(
     layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed, down: Packed
 ) -> torch.Tensor:
     total = x.new_zeros(x.shape, dtype=torch.float32)
-    for expert, chosen, inner in _up_products(layer, x, ids, weights, up):
-        rows = _product(layer.precision, layer.batch_invariant, layer.down, down, expert, inner, 1)[:, 0]
+    for expert, chosen, inner in _up_gemms(layer, x, ids, weights, up):
+        rows = _gemm(layer.precision, layer.batch_invariant, layer.down, down, expert, inner, 1)[:, 0]
         after = 1 if layer.weight_on_input else weights.flatten()[chosen, None].float()
         total.index_add_(0, chosen // ids.shape[1], rows * after)
     return total
 
 
-def _up_products(
+def _up_gemms(
     layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed
 ) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
     """Each routed expert, its pairs, and their activations."""
@@ -74,15 +74,15 @@ def _up_products(
             continue
         rows = x[chosen // ids.shape[1]].float()
         before = weights.flatten()[chosen, None].float() if layer.weight_on_input else 1
-        sums = _product(layer.precision, layer.batch_invariant, layer.up, up, expert, rows, before)
+        acc = _gemm(layer.precision, layer.batch_invariant, layer.up, up, expert, rows, before)
         if layer.batch_invariant:  # a vector loop and its scalar tail round differently
-            inner = torch.cat([_activate(row, layer.activation) for row in sums.split(1)])
+            inner = torch.cat([_activate(row, layer.activation) for row in acc.split(1)])
         else:
-            inner = _activate(sums, layer.activation)
+            inner = _activate(acc, layer.activation)
         yield expert, chosen, inner.bfloat16().float() if layer.precision == "w4a8" else inner
 
 
-def _product(
+def _gemm(
     precision: str, invariant: bool, geometry: Geometry, packed: Packed, expert: int, rows: torch.Tensor,
     weight: torch.Tensor | int,
 ) -> torch.Tensor:  # fmt: skip
@@ -93,10 +93,10 @@ def _product(
         rows = _round_to_fp4(rows, geometry, packed.input_scales[expert].max())
     out = rows.new_empty(len(rows), geometry.matrices, geometry.rows)
     for matrix, (stored, factor) in enumerate(zip(packed.weights[expert], packed.factors[expert], strict=True)):
-        decode = (_fp8_decoder if precision == "w4a8" else _exact_decoder)(stored, factor, geometry)
+        dequantize = (_fp8_dequantizer if precision == "w4a8" else _exact_dequantizer)(stored, factor, geometry)
         strips = max(1, _WEIGHTS_AT_ONCE // (STRIP_ROWS * geometry.columns))
-        for part, sums in zip(stored.split(strips), out[:, matrix].split(strips * STRIP_ROWS, 1), strict=True):
-            sums.copy_(_multiply(rows, decode(part)[: sums.shape[1]], invariant))
+        for part, acc in zip(stored.split(strips), out[:, matrix].split(strips * STRIP_ROWS, 1), strict=True):
+            acc.copy_(_multiply(rows, dequantize(part)[: acc.shape[1]], invariant))
     return out if packed.bias is None else out.add_(packed.bias[expert])
 
 
@@ -115,26 +115,26 @@ def _round_to_fp4(rows: torch.Tensor, geometry: Geometry, scale: torch.Tensor) -
     return values.mul_(steps.where(largest.isfinite(), torch.nan)).flatten(1)
 
 
-def _decode(stored: torch.Tensor, factors: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+def _dequantize(stored: torch.Tensor, factors: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     """Stored strips to float32 [rows, K], where `factors` holds the value of each scale byte."""
     codes, scales = unpack(stored)
     blocks = _byte_values().index_select(0, codes.int().flatten()).view(torch.float32).view(-1, geometry.format.block)
     return blocks.mul_(factors.index_select(0, scales.int().flatten())[:, None]).view(len(codes), -1)
 
 
-def _exact_decoder(stored: torch.Tensor, factor: torch.Tensor, geometry: Geometry) -> _Decoder:
+def _exact_dequantizer(stored: torch.Tensor, factor: torch.Tensor, geometry: Geometry) -> _Dequantizer:
     factors = _scale_values(geometry.format.scale_dtype) * factor
-    return lambda part: _decode(part, factors, geometry)
+    return lambda part: _dequantize(part, factors, geometry)
 
 
-def _fp8_decoder(stored: torch.Tensor, factor: torch.Tensor, geometry: Geometry) -> _Decoder:
+def _fp8_dequantizer(stored: torch.Tensor, factor: torch.Tensor, geometry: Geometry) -> _Dequantizer:
     """It rounds as the GPU does, so that w4a8's error can be judged without one."""
     values = _scale_values(geometry.format.scale_dtype).double()
     codes, scales = unpack(stored)
     live = (codes & 0x77).unflatten(-1, (scales.shape[-1], -1)).any(-1).bool()
     unit = 2.0 ** (math.frexp((values[scales.int()].abs() * live).max().item())[1] - 6)
     factors = (values / unit).clamp(-64, 64).float()  # only blocks of zeros are clamped
-    return lambda part: _decode(part, factors, geometry).to(torch.float8_e4m3fn).float().mul_(unit).mul_(factor)
+    return lambda part: _dequantize(part, factors, geometry).to(torch.float8_e4m3fn).float().mul_(unit).mul_(factor)
 
 
 def _round_rows(rows: torch.Tensor) -> torch.Tensor:
@@ -151,9 +151,9 @@ def _multiply(rows: torch.Tensor, weight: torch.Tensor, invariant: bool) -> torc
     return torch.cat([block @ weight.T for block in blocks])[: len(rows)]
 
 
-def _activate(sums: torch.Tensor, activation: Activation) -> torch.Tensor:
+def _activate(acc: torch.Tensor, activation: Activation) -> torch.Tensor:
     """[pairs, matrices, I] to [pairs, I]."""
-    first, up = sums[:, 0], sums[:, -1]
+    first, up = acc[:, 0], acc[:, -1]
     if activation.limit is not None:
         first, up = first.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
     if activation.alpha is not None:
@@ -164,7 +164,7 @@ def _activate(sums: torch.Tensor, activation: Activation) -> torch.Tensor:
         values = first.relu().square_()
     else:
         values = functional.gelu(first, approximate="none" if activation.name == "gelu" else "tanh")
-    return values.mul_(up) if sums.shape[1] == 2 else values
+    return values.mul_(up) if acc.shape[1] == 2 else values
 
 
 @cache

@@ -1,4 +1,4 @@
-"""All that the kernel needs to know about a product and that no call changes. It is worked out once for each layer."""
+"""All that the kernel needs to know about a GEMM and that no call changes. It is worked out once for each layer."""
 
 import ctypes
 import math
@@ -17,7 +17,7 @@ _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2 u)
 
 class Stage(NamedTuple):
     geometry: Geometry
-    product: ctypes.Array  # a `jobs.Product`
+    gemm: ctypes.Array  # a `jobs.Gemm`
     weighs_first: bool  # the routing weight multiplies the input before that is rounded
     buffers: tuple[tuple[torch.dtype, tuple[int, ...]], ...]  # what each field of `Packed` must be
 
@@ -35,7 +35,7 @@ class Stage(NamedTuple):
 @lru_cache(maxsize=1024)
 def expert_stages(layer: LayerSpec) -> tuple[Stage, Stage]:
     on_input, by_block = layer.weight_on_input, not layer.batch_invariant
-    first = on_input and layer.precision == "w4a4"  # elsewhere, weighing the sums comes to the same
+    first = on_input and layer.precision == "w4a4"  # elsewhere, weighing the accumulators comes to the same
     return (
         _stage(layer.up, first, by_block, weigh_inputs=on_input and not first, **_activation_fields(layer.activation)),
         _stage(layer.down, False, by_block, weigh_outputs=not on_input, combine=True),
@@ -51,7 +51,7 @@ def _stage(geometry: Geometry, weighs_first: bool, by_block: bool, **fields: Any
     shape = stored_shape(geometry)
     numbers = torch.float32, shape[:2]
     buffers = (torch.uint8, shape), numbers, (torch.float32, (*shape[:2], geometry.rows)), numbers
-    fixed = jobs.Product(geometry.matrices, geometry.rows, shape[3], shape[4], by_block, **fields)
+    fixed = jobs.Gemm(geometry.matrices, geometry.rows, shape[3], shape[4], by_block, **fields)
     return Stage(geometry, jobs.pack(fixed), weighs_first, buffers)
 
 

@@ -3,11 +3,11 @@
 import numpy as np
 
 from nibblemoe.kernels.cpu.jit import at, inner, present, reordering, take_task
-from nibblemoe.kernels.cpu.jobs import Dense, Shorts
+from nibblemoe.kernels.cpu.jobs import Bf16Gemv, Shorts
 from nibblemoe.kernels.cpu.operands import bfloat16_bits
 
 
-def row_product(thread: int, end: int, address: list[Dense]) -> None:
+def bf16_gemv(thread: int, end: int, address: list[Bf16Gemv]) -> None:
     job = address[0]
     while True:
         task = take_task(address)

@@ -18,8 +18,8 @@ def padded(size: int) -> int:
     return -(-size // TILE) * TILE
 
 
-class BlockLayout:
-    wide = False
+class BlockScaledLayout:
+    full_range = False
 
     def __init__(self, geometry: Geometry, device: torch.device):
         self.geometry = geometry

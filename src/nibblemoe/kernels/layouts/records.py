@@ -10,17 +10,17 @@ Lane (g, t) of a warp, g < 8 and t < 4, owns columns 16 t .. 16 t + 15 of rows g
 128-bit load a tile, and one word of scales (tile 0 row g, row g + 8, tile 1 row g, row g + 8), which for MXFP4
 lanes t and t + 1 share.
 
-Rows are ordered so that the results which a lane holds after the product lie side by side in the output:
+Rows are ordered so that the results which a lane holds after the GEMM lie side by side in the output:
 
     plain   output position 4 g + 2 tile + half   of each 32, from row g + 8 half
     gated   output position 2 g + tile            of each 16, the gate from row g and up from row g + 8
 
 Tensor cores take column 16 t + 2 j + b of a record from position 8 j + 2 t + b of the tokens in shared memory. A
-product that feeds another puts its rows at those positions.
+GEMM that feeds another puts its rows at those positions.
 
 Scale bytes are unsigned E5M3, 2^(e - 15) (1 + m / 8), times a power of two that moves into the matrix's factor and
 gives its largest scale e = 30. That holds every E4M3 scale, and MXFP4 scales within `MXFP4_SPAN` of the largest.
-Otherwise the product is "wide" and keeps E8M0 bytes. E5M3 has no zero and no sign, so both move into the codes.
+Otherwise the GEMM keeps full-range E8M0 bytes. E5M3 has no zero and no sign, so both move into the codes.
 """
 
 from functools import lru_cache
@@ -35,8 +35,8 @@ GROUP_ROWS = 32
 STEP_COLUMNS = 64
 CODE_WORDS = 256
 MXFP4_SPAN = 24  # binades below the largest scale at which code * scale is still exact in float16
-_TOP_EXPONENT = 30  # of E5M3: decoding gives code * 2^(e - 29) (1 + m / 8), which stays finite in float16
-_NVFP4_SHIFT = 7  # of a matrix that has NVFP4's largest scale, 448, which decodes as 3.5
+_TOP_EXPONENT = 30  # of E5M3: dequantising gives code * 2^(e - 29) (1 + m / 8), which stays finite in float16
+_NVFP4_SHIFT = 7  # of a matrix that has NVFP4's largest scale, 448, which is stored as 3.5
 MAX_NVFP4_GLOBAL_SCALE = 2.0 ** (127 - _NVFP4_SHIFT)
 
 # Where the four pairs of codes in a word keep their magnitude and their sign. Even columns are in bits 0 to 15.
@@ -52,11 +52,11 @@ def record_words(block: int) -> int:
 
 
 class RecordLayout:
-    """Reads and writes experts in a `Packed`. `wide` turns true when a written expert needs it."""
+    """Reads and writes experts in a `Packed`. `full_range` turns true when a written expert needs it."""
 
     def __init__(self, geometry: Geometry, device: torch.device):
         self.geometry = geometry
-        self.wide = False
+        self.full_range = False
         self._groups = padded(geometry.rows) * geometry.matrices // GROUP_ROWS
         self._steps = padded(geometry.columns) // STEP_COLUMNS
         self._global_scales = torch.ones(geometry.experts, geometry.matrices, dtype=torch.float32, device="cpu")
@@ -103,7 +103,7 @@ class RecordLayout:
         shifts = self._shifts[experts].to(records.device)[..., None, None]
         if spec == NVFP4:
             scales = _scale_tables(records.device)[1][(scales - 8 * (_NVFP4_SHIFT - shifts)).clamp_(min=0)]
-        elif not self.wide:
+        elif not self.full_range:
             scales = _e5m3_to_e8m0(scales, shifts)
         global_scales = self._global_scales[experts].to(records.device, copy=True)
         weight = Fp4Tensor(self._from_rows(codes, columns // 2), scales.view(spec.scale_dtype), global_scales)
@@ -119,21 +119,21 @@ class RecordLayout:
         top = torch.where(top < bottom, 127, top)  # a matrix of zeros
         shifts = top.cpu() - 128
         exact = bool(_is_exact(global_scales, shifts).all())
-        if not self.wide and not (exact and bool((top - bottom <= MXFP4_SPAN).all())):
-            self._widen(packed)
-        if self.wide:
+        if not self.full_range and not (exact and bool((top - bottom <= MXFP4_SPAN).all())):
+            self._to_full_range(packed)
+        if self.full_range:
             return exponents, torch.zeros_like(shifts)
         below_top = (top[..., None, None] - exponents).clamp_(0, MXFP4_SPAN)
         return ((_TOP_EXPONENT - below_top) << 3).to(torch.uint8), shifts
 
-    def _widen(self, packed: Packed) -> None:
+    def _to_full_range(self, packed: Packed) -> None:
         """Turn the scales that are already stored back into E8M0."""
         for records, shifts in zip(packed.weights, self._shifts.to(packed.weights.device), strict=True):
             scales = _scale_bytes(records)
             scales.copy_(_e5m3_to_e8m0(scales, shifts.repeat(4 // len(shifts))))
         self._shifts.zero_()
         packed.factors.copy_(self._global_scales)
-        self.wide = True
+        self.full_range = True
 
     def _to_rows(self, matrices: torch.Tensor, width: int) -> torch.Tensor:
         """[n, matrices, N, any] to [n, stored rows, width]."""
@@ -151,7 +151,7 @@ class RecordLayout:
 def _row_order(geometry: Geometry, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """For each stored row, its row in the padded matrices laid end to end; and the inverse."""
     rows = torch.arange(geometry.matrices * padded(geometry.rows), device=device).view(geometry.matrices, -1)
-    if geometry.feeds_product:
+    if geometry.feeds_gemm:
         rows = rows.view(geometry.matrices, -1, 4, 8, 2).transpose(2, 3)
     if geometry.gated:
         order = rows.reshape(2, -1, 8, 2).permute(1, 3, 0, 2).flatten()

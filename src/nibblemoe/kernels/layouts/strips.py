@@ -42,7 +42,7 @@ def _by_row(stored: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 class StripLayout:
     """uint8 [E, matrices, strips, blocks, bytes]. The last strip is filled up with rows of zeros."""
 
-    wide = False
+    full_range = False
 
     def __init__(self, geometry: Geometry, device: torch.device):
         self.geometry = geometry

@@ -31,8 +31,8 @@ class Problem(NamedTuple):
 
 
 class Plan(NamedTuple):
-    rows: int
-    keys: int  # in a step
+    block_m: int  # rows of a tile
+    block_n: int  # keys of a step
     warps: int
     stages: int
     splits: int = 1  # programs that can share a tile's keys
@@ -40,12 +40,12 @@ class Plan(NamedTuple):
     wgmma: bool = False
 
 
-def choose(problem: Problem, arch: int, processors: int) -> Plan:
+def choose(problem: Problem, arch: int, num_sms: int) -> Plan:
     rows = -(-problem.tokens * problem.group // max(problem.sequences, 1))
-    gains_by_splits = 3 * problem.busy(32) <= 2 * processors and problem.reach > 1024
+    gains_by_splits = 3 * problem.busy(32) <= 2 * num_sms and problem.reach > 1024
     if rows > (32 if arch == 90 else 64) and problem.capacity > 64 and not gains_by_splits:
-        return wgmma(problem) if arch == 90 else wide(problem)
-    return split(problem, narrow(problem, rows), processors)
+        return wgmma(problem) if arch == 90 else large_tile(problem)
+    return split(problem, small_tile(problem, rows), num_sms)
 
 
 def wgmma(problem: Problem) -> Plan:
@@ -53,20 +53,20 @@ def wgmma(problem: Problem) -> Plan:
     return Plan(128, 64 if problem.head_size == 256 else 128, 4, 8 if problem.head_size == 64 else 5, wgmma=True)
 
 
-def wide(problem: Problem) -> Plan:
+def large_tile(problem: Problem) -> Plan:
     """Many rows a sequence, within the 99 KB of shared memory that every GPU has."""
     return {64: Plan(128, 64, 8, 3), 128: Plan(128, 32, 8, 3), 256: Plan(32, 32, 4, 2)}[problem.head_size]
 
 
-def narrow(problem: Problem, rows: int) -> Plan:
+def small_tile(problem: Problem, rows: int) -> Plan:
     """Few rows a sequence, so reading the cache is all that counts."""
     keys, warps = {64: (64, 4), 128: (32, 2), 256: (32, 4)}[problem.head_size]
     return Plan(16, keys, warps, 3) if rows <= 16 else Plan(32, keys, 4, 3)
 
 
-def split(problem: Problem, plan: Plan, processors: int) -> Plan:
-    """Share out the keys until there are two programs a multiprocessor, and further where a sequence may be long."""
-    programs = problem.busy(plan.rows)
-    filling = max(min(2 * processors // programs, problem.reach // (2 * plan.keys), MOST_SPLITS), 1)
-    balancing = min(problem.reach // LONG, 16 * processors // programs, MOST_SPLITS)
+def split(problem: Problem, plan: Plan, num_sms: int) -> Plan:
+    """Share out the keys until there are two programs an SM, and further where a sequence may be long."""
+    programs = problem.busy(plan.block_m)
+    filling = max(min(2 * num_sms // programs, problem.reach // (2 * plan.block_n), MOST_SPLITS), 1)
+    balancing = min(problem.reach // LONG, 16 * num_sms // programs, MOST_SPLITS)
     return plan._replace(splits=max(filling, balancing), filling=filling)

@@ -8,7 +8,7 @@ from nibblemoe.kernels.gpu.attention import split, wgmma
 from nibblemoe.kernels.gpu.attention.tiles import Layout
 from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch, run
 from nibblemoe.kernels.paged import Paged
-from nibblemoe.kernels.tuning import attention as plans
+from nibblemoe.kernels.tuning import attention as tuning
 
 _INDICES = ("tables", "lengths", "offsets")  # may be slices of larger tensors
 
@@ -33,33 +33,38 @@ def schedule(gpu: Gpu, query: torch.Tensor, paged: Paged, out: torch.Tensor) -> 
     blocks, kv_heads, block_size, _ = paged.keys.shape
     sequences, group, capacity = paged.tables.shape[0], heads // kv_heads, paged.capacity
     reach = min(capacity, paged.left + paged.right + 1)
-    problem = plans.Problem(tokens, sequences, paged.offsets is not None, kv_heads, group, size, capacity, reach)
-    plan = plans.choose(problem, gpu.arch, gpu.processors)
+    problem = tuning.Problem(tokens, sequences, paged.offsets is not None, kv_heads, group, size, capacity, reach)
+    plan = tuning.choose(problem, gpu.arch, gpu.num_sms)
     block_stride, head_stride, slot_stride, _ = paged.keys.stride()
-    layout = Layout(kv_heads, group, size, block_size, block_stride, head_stride, slot_stride, plan.rows, plan.keys)
-    items = problem.items(plan.rows)
+    layout = Layout(
+        kv_heads, group, size, block_size, block_stride, head_stride, slot_stride, plan.block_m, plan.block_n
+    )
+    items = problem.items(plan.block_m)
     inputs = query, paged.keys, paged.values, paged.tables, paged.lengths, paged.offsets
     sizes = tokens, sequences, blocks, query.stride(0) // size, paged.tables.stride(0), capacity
     numbers = *sizes, paged.left, paged.right + 1, paged.scale * math.log2(math.e)
     if plan.wgmma:
-        programs = min(items, gpu.processors)
+        programs = min(items, gpu.num_sms)
         taken = (out.new_zeros if items > 2 * programs else out.new_empty)(1, dtype=torch.int32)
         whole = *inputs, out, *numbers, items, taken
-        return [Launch(wgmma.wgmma_attend, (programs, 1, 1), plan.warps, whole, (layout, plan.stages), _INDICES)]
+        return [Launch(wgmma.wgmma_attention, (programs, 1, 1), plan.warps, whole, (layout, plan.stages), _INDICES)]
 
-    parts, logs, merging = out, None, []
+    parts, lse, merging = out, None, []
     if plan.splits > 1:
         parts = out.new_empty((tokens, heads, plan.splits, size), dtype=torch.float32)
-        logs = parts.new_empty(parts.shape[:3])
-        merging = [_merge(gpu, parts, logs, out)]
-    grid, arguments = (items, plan.splits, 1), (*inputs, parts, *numbers, logs, plan.filling)
-    return [Launch(split.attend, grid, plan.warps, arguments, (layout, gpu.chained), _INDICES, plan.stages), *merging]
+        lse = parts.new_empty(parts.shape[:3])
+        merging = [_merge(gpu, parts, lse, out)]
+    grid, arguments = (items, plan.splits, 1), (*inputs, parts, *numbers, lse, plan.filling)
+    return [
+        Launch(split.split_kv_attention, grid, plan.warps, arguments, (layout, gpu.chained), _INDICES, plan.stages),
+        *merging,
+    ]
 
 
-def _merge(gpu: Gpu, parts: torch.Tensor, logs: torch.Tensor, out: torch.Tensor) -> Launch:
+def _merge(gpu: Gpu, parts: torch.Tensor, lse: torch.Tensor, out: torch.Tensor) -> Launch:
     """One warp takes every split of a few columns."""
     tokens, heads, splits, size = parts.shape
-    most = next(most for most in (8, 32, plans.MOST_SPLITS) if splits <= most)
+    most = next(most for most in (8, 32, tuning.MOST_SPLITS) if splits <= most)
     columns = min(size, 1024 // most)
     constants = size, most, columns, gpu.chained
-    return Launch(split.merge, (tokens * heads, size // columns, 1), 1, (parts, logs, out, splits), constants)
+    return Launch(split.merge, (tokens * heads, size // columns, 1), 1, (parts, lse, out, splits), constants)

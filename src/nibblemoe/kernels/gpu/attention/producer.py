@@ -1,7 +1,7 @@
-"""The copying warps of the Hopper kernel: they take tiles, follow the block tables, and fill shared memory.
+"""The producer warps of the Hopper kernel: they take tiles, follow the block tables, and fill shared memory.
 
-`shared` is the queries' buffers, the stages for keys and values, and the control block of both rings. A slot that the
-tile must not read arrives as zeros. A tile's description comes with its queries, so the multiplying warps never wait
+`shared` is the queries' buffers, the stages for keys and values, and the barriers of both pipelines. A slot that the
+tile must not read arrives as zeros. A tile's description comes with its queries, so the consumer warps never wait
 for global memory; a tile of no rows ends the work.
 """
 
@@ -11,8 +11,8 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from nibblemoe.kernels.gpu.attention import tiles
 from nibblemoe.kernels.gpu.gemm.staging import copy_async, token_copy_layout
-from nibblemoe.kernels.gpu.runtime import pipeline as ring
-from nibblemoe.kernels.gpu.runtime.primitives import axes, barrier, end_role, opaque
+from nibblemoe.kernels.gpu.runtime import pipeline
+from nibblemoe.kernels.gpu.runtime.primitives import axes, barrier, exit_warp, opaque
 
 _EVERY_WARP = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])))
 _WRITE = gl.constexpr("""{
@@ -24,48 +24,48 @@ _READ = gl.constexpr("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];")
 @gluon.jit
 def steps(span: gl.tuple, L: gl.constexpr) -> gl.tuple:
     """The first step's first key, and the last step's. An empty span has one step, in which no key is seen."""
-    begin = span[1] // L.keys * L.keys
-    return begin, gl.maximum(span[2] - 1, begin) // L.keys * L.keys
+    begin = span[1] // L.block_n * L.block_n
+    return begin, gl.maximum(span[2] - 1, begin) // L.block_n * L.block_n
 
 
 @gluon.jit
-def query_ring(shared: gl.tuple) -> gl.tensor:
+def query_pipeline(shared: gl.tuple) -> gl.tensor:
     return shared[2] + 32 * shared[1].shape[0]
 
 
 @gluon.jit
-def _notice(shared: gl.tuple, cursor: gl.tuple, part: gl.constexpr) -> gl.tensor:
-    """Descriptions lie in the half of the control block that the rings leave free, in parts of four words."""
-    return shared[2] + 512 + 64 * cursor[0] + 16 * part
+def _notice(shared: gl.tuple, state: gl.tuple, part: gl.constexpr) -> gl.tensor:
+    """Descriptions lie in the half of the barriers' block that the pipelines leave free, in parts of four words."""
+    return shared[2] + 512 + 64 * state[0] + 16 * part
 
 
 @gluon.jit
-def _announce(shared: gl.tuple, cursor: gl.tuple, parts: gl.tuple) -> None:
-    ring.wait_until_free(query_ring(shared), cursor)
+def _announce(shared: gl.tuple, state: gl.tuple, parts: gl.tuple) -> None:
+    pipeline.producer_acquire(query_pipeline(shared), state)
     for part in gl.static_range(len(parts)):
-        operands = (_notice(shared, cursor, part),) + parts[part]
+        operands = (_notice(shared, state, part),) + parts[part]
         gl.inline_asm_elementwise(_WRITE, "=&r,r,r,r,r,r", operands, gl.int32, False, 1)
     barrier()
 
 
 @gluon.jit
-def _read(shared: gl.tuple, cursor: gl.tuple, PART: gl.constexpr) -> gl.tuple:
-    at = _notice(shared, cursor, PART)
+def _read(shared: gl.tuple, state: gl.tuple, PART: gl.constexpr) -> gl.tuple:
+    at = _notice(shared, state, PART)
     return gl.inline_asm_elementwise(_READ, "=r,=r,=r,=r,r", [at], (gl.int32, gl.int32, gl.int32, gl.int32), False, 1)
 
 
 @gluon.jit
-def next_tile(shared: gl.tuple, cursor: gl.tuple) -> gl.tuple:
-    """For the multiplying warps: wait for the queries, and return their tile."""
-    ring.wait_until_full(query_ring(shared), cursor)
-    return _read(shared, cursor, 0)
+def next_tile(shared: gl.tuple, state: gl.tuple) -> gl.tuple:
+    """For the consumer warps: wait for the queries, and return their tile."""
+    pipeline.consumer_wait(query_pipeline(shared), state)
+    return _read(shared, state, 0)
 
 
 @gluon.jit
-def keys_of_tile(shared: gl.tuple, cursor: gl.tuple, tables: gl.tensor, left: gl.tensor, ahead: gl.tensor) -> gl.tuple:
+def keys_of_tile(shared: gl.tuple, state: gl.tuple, tables: gl.tensor, left: gl.tensor, ahead: gl.tensor) -> gl.tuple:
     """Its span and its window, as `tiles.find` gives them, and whether the span has holes."""
-    low, high, begin, end = _read(shared, cursor, 1)
-    position, common_begin, common_end, holes = _read(shared, cursor, 2)
+    low, high, begin, end = _read(shared, state, 1)
+    position, common_begin, common_end, holes = _read(shared, state, 2)
     table = (high.to(gl.int64) << 32 | low.to(gl.uint32).to(gl.int64)).to(tables.dtype)
     return (table, begin, end), (position, left, ahead, common_begin, common_end), holes > 0
 
@@ -84,32 +84,32 @@ def _has_holes(span: gl.tuple, blocks: gl.tensor, L: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _copy_step(
-    cache: gl.tensor, span: gl.tuple, blocks: gl.tensor, step: gl.tensor, shared: gl.tuple, cursor: gl.tuple,
+    cache: gl.tensor, span: gl.tuple, blocks: gl.tensor, step: gl.tensor, shared: gl.tuple, state: gl.tuple,
     L: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    _, stages, control = shared
-    key, column = axes(L.keys, L.size, token_copy_layout(stages.dtype))
-    key += opaque(step) * L.keys
+    _, stages, barriers = shared
+    key, column = axes(L.block_n, L.head_size, token_copy_layout(stages.dtype))
+    key += opaque(step) * L.block_n
     block = tiles.block_ids(span, key, L)
     source = cache + tiles.slot_offsets(block, key, L) + column
-    ring.wait_until_free(control, cursor)
-    copy_async(stages.index(cursor[0]), source, tiles.exists(block, blocks))
-    ring.fill(control, cursor)
-    return ring.advance(cursor, stages.shape[0])
+    pipeline.producer_acquire(barriers, state)
+    copy_async(stages.index(state[0]), source, tiles.exists(block, blocks))
+    pipeline.producer_commit(barriers, state)
+    return pipeline.advance(state, stages.shape[0])
 
 
 @gluon.jit
 def _copy_queries(
-    query: gl.tensor, stride: gl.tensor, tile: gl.tuple, shared: gl.tuple, cursor: gl.tuple, L: gl.constexpr
+    query: gl.tensor, stride: gl.tensor, tile: gl.tuple, shared: gl.tuple, state: gl.tuple, L: gl.constexpr
 ) -> gl.tuple:
     halves = shared[0]
-    row, column = axes(64, L.size, token_copy_layout(halves.dtype))
+    row, column = axes(64, L.head_size, token_copy_layout(halves.dtype))
     row = opaque(row)
     for half in gl.static_range(2):
-        source = query + tiles.row_offsets(tile, row + 64 * half, stride, L) * L.size + column
-        copy_async(halves.index(2 * cursor[0] + half), source, row < tile[3] - 64 * half)
-    ring.fill(query_ring(shared), cursor)
-    return ring.advance(cursor, halves.shape[0] // 2)
+        source = query + tiles.row_offsets(tile, row + 64 * half, stride, L) * L.head_size + column
+        copy_async(halves.index(2 * state[0] + half), source, row < tile[3] - 64 * half)
+    pipeline.producer_commit(query_pipeline(shared), state)
+    return pipeline.advance(state, halves.shape[0] // 2)
 
 
 @gluon.jit
@@ -126,30 +126,30 @@ def _next_item(item: gl.tensor, items: gl.tensor, taken: gl.tensor) -> gl.tensor
 
 
 @gluon.jit
-def feed(
+def produce(
     sources: gl.tuple, blocks: gl.tensor, items: gl.tensor, taken: gl.tensor, offsets: gl.tensor, batch: gl.tuple,
     shared: gl.tuple, L: gl.constexpr,
 ) -> None:  # fmt: skip
     query, query_stride, keys, values = sources
     zero, item = gl.to_tensor(0), gl.program_id(0)
-    cursor, query_cursor = (zero, zero), (zero, zero)
+    state, query_state = (zero, zero), (zero, zero)
     while item < items:
         tile, span, window = tiles.find(item, opaque(items), offsets, batch, L)
         if tile[3] > 0:
             head = tile[0].to(gl.int64) * L.head_stride
             begin, last = steps(span, L)
-            cursor = _copy_step(keys + head, span, blocks, begin // L.keys, shared, cursor, L)
+            state = _copy_step(keys + head, span, blocks, begin // L.block_n, shared, state, L)
             holes, entry = _has_holes(span, blocks, L), span[0].to(gl.int64)
             address = entry.to(gl.int32), (entry >> 32).to(gl.int32)
-            _announce(shared, query_cursor, (tile, address + span[1:], (window[0],) + window[3:] + (holes,)))
-            query_cursor = _copy_queries(query, query_stride, tile, shared, query_cursor, L)
-            for step in range(begin // L.keys, last // L.keys):
-                cursor = _copy_step(keys + head, span, blocks, step + 1, shared, cursor, L)
-                cursor = _copy_step(values + head, span, blocks, step, shared, cursor, L)
-            cursor = _copy_step(values + head, span, blocks, last // L.keys, shared, cursor, L)
+            _announce(shared, query_state, (tile, address + span[1:], (window[0],) + window[3:] + (holes,)))
+            query_state = _copy_queries(query, query_stride, tile, shared, query_state, L)
+            for step in range(begin // L.block_n, last // L.block_n):
+                state = _copy_step(keys + head, span, blocks, step + 1, shared, state, L)
+                state = _copy_step(values + head, span, blocks, step, shared, state, L)
+            state = _copy_step(values + head, span, blocks, last // L.block_n, shared, state, L)
         item = _next_item(item, items, taken)
-    _announce(shared, query_cursor, ((zero, zero, zero, zero),))
-    ring.fill(query_ring(shared), query_cursor)
+    _announce(shared, query_state, ((zero, zero, zero, zero),))
+    pipeline.producer_commit(query_pipeline(shared), query_state)
     async_copy.commit_group()
     async_copy.wait_group(0)
-    end_role()
+    exit_warp()

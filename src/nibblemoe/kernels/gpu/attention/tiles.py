@@ -1,4 +1,4 @@
-"""What both attention kernels do with a tile of rows: find it, find its keys, and keep a running softmax.
+"""What both attention kernels do with a tile of rows: find it, find its keys, and keep an online softmax.
 
 Nothing here trusts an offset, a length or a block id. The softmax is in base 2, and `scale` includes that.
 """
@@ -17,13 +17,13 @@ class Layout:
 
     kv_heads: int
     group: int
-    size: int  # of a head
+    head_size: int
     block_size: int
     block_stride: int
     head_stride: int
     slot_stride: int
-    rows: int
-    keys: int
+    block_m: int  # rows of a tile
+    block_n: int  # keys of a step
 
 
 @triton.jit
@@ -49,11 +49,11 @@ def _find_sequence(
     while low < high:
         middle = (low + high + 1) >> 1
         start = tl.minimum(tl.maximum(as_int32(tl.load(offsets + middle)), first), last)
-        if start * L.group // L.rows + middle + 1 <= tile:
+        if start * L.group // L.block_m + middle + 1 <= tile:
             low, first = middle, start
         else:
             high, last = middle - 1, start
-    return low, first, last - first, (tile - (first * L.group // L.rows + low + 1)) * L.rows
+    return low, first, last - first, (tile - (first * L.group // L.block_m + low + 1)) * L.block_m
 
 
 @triton.jit
@@ -69,15 +69,15 @@ def find(item: tl.tensor, items: tl.tensor, offsets: tl.tensor, batch: tl.tuple,
     tables, lengths, tokens, sequences, table_stride, capacity, left, ahead = batch
     index = (items - 1 - item) // L.kv_heads
     if offsets is None:
-        TILES: tl.constexpr = (L.group + L.rows - 1) // L.rows
-        sequence, first, count, row = index // TILES, index // TILES, 1, index % TILES * L.rows
+        TILES: tl.constexpr = (L.group + L.block_m - 1) // L.block_m
+        sequence, first, count, row = index // TILES, index // TILES, 1, index % TILES * L.block_m
     else:
         sequence, first, count, row = _find_sequence(offsets, index, tokens, sequences, L)
     length = tl.load(lengths + sequence, (sequence >= 0) & (sequence < sequences), 0)
     length = tl.minimum(tl.maximum(as_int32(length), 0), capacity)
     position = length - count
     earliest = position + row // L.group
-    latest = position + tl.minimum((row + L.rows - 1) // L.group, count - 1)
+    latest = position + tl.minimum((row + L.block_m - 1) // L.group, count - 1)
     tile = item % L.kv_heads, first, row, count * L.group - row
     table = tables + sequence.to(tl.int64) * table_stride
     span = table, tl.maximum(earliest - left, 0), tl.minimum(latest + ahead, length)
@@ -119,7 +119,7 @@ def before(key: tl.tensor, bound: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def hide(
+def mask_scores(
     scores: tl.tensor, work: tl.tuple, row: tl.tensor, key: tl.tensor, start: tl.tensor,
     EARLY: tl.constexpr, L: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -133,15 +133,15 @@ def hide(
 
 
 @triton.jit
-def soften(scores: tl.tensor, scale: tl.tensor, top: tl.tensor, total: tl.tensor) -> tl.tuple:
-    """One step of the running softmax: its weights, the factor for earlier sums, and the new maximum and total."""
-    higher = tl.maximum(top, tl.max(scores, 1) * scale)
-    weights = tl.exp2(scores * scale - higher[:, None])
-    fade = tl.exp2(top - higher)
-    return weights, fade, higher, total * fade + tl.sum(weights, 1)
+def online_softmax(scores: tl.tensor, scale: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor) -> tl.tuple:
+    """One step: its unnormalised probabilities, the factor for the accumulator, and the new maximum and sum."""
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+    probs = tl.exp2(scores * scale - new_max[:, None])
+    rescale = tl.exp2(row_max - new_max)
+    return probs, rescale, new_max, row_sum * rescale + tl.sum(probs, 1)
 
 
 @triton.jit
-def normalise(sums: tl.tensor, total: tl.tensor) -> tl.tensor:
+def normalise(acc: tl.tensor, row_sum: tl.tensor) -> tl.tensor:
     """Zeros for a row that saw no key."""
-    return sums * (1 / tl.where(total == 0, 1.0, total))[:, None]
+    return acc * (1 / tl.where(row_sum == 0, 1.0, row_sum))[:, None]

@@ -1,31 +1,29 @@
-"""Many rows a sequence, on Hopper: one persistent program a multiprocessor takes tiles of 128 rows through their keys.
+"""Many rows a sequence, on Hopper: one persistent program an SM takes tiles of 128 rows through their keys.
 
-Four warps copy (`feed`), and run ahead into the next tile. Two warpgroups multiply 64 rows each. A step's softmax runs
-while the tensor cores add the step before it to the sums, so keys and values come in the order K0, K1, V0, K2, V1.
+A producer warpgroup runs ahead into the next tile, and two consumers take 64 rows each. A step's softmax runs while
+the tensor cores accumulate the step before it, so keys and values come in the order K0, K1, V0, K2, V1.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from nibblemoe.kernels.gpu.attention import producer as feed
-from nibblemoe.kernels.gpu.attention import tiles
+from nibblemoe.kernels.gpu.attention import producer, tiles
 from nibblemoe.kernels.gpu.gemm.staging import operand_layout, token_copy_layout, token_shared_layout
-from nibblemoe.kernels.gpu.runtime import pdl as chain
-from nibblemoe.kernels.gpu.runtime import pipeline as ring
-from nibblemoe.kernels.gpu.runtime.primitives import axes, barrier, end_role, opaque
+from nibblemoe.kernels.gpu.runtime import pdl, pipeline
+from nibblemoe.kernels.gpu.runtime.primitives import axes, barrier, exit_warp, opaque
 
-_REGISTERS = gl.constexpr(224)  # of a multiplying thread, which leaves a copying one 56
+_REGISTERS = gl.constexpr(224)  # of a consumer thread, which leaves a producer 56
 
 
 @gluon.constexpr_function
-def _sums_layout(columns: int) -> gl.NVMMADistributedLayout:
+def _acc_layout(columns: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.jit
-def _wait_for(control: gl.tensor, cursor: gl.tuple) -> None:
-    ring.wait_until_full(control, cursor)
+def _wait_for(barriers: gl.tensor, state: gl.tuple) -> None:
+    pipeline.consumer_wait(barriers, state)
     hopper.fence_async_shared()  # cp.async wrote the tile, and wgmma reads it through another proxy
 
 
@@ -42,24 +40,24 @@ def _uniform(value: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _start_scores(shared: gl.tuple, half: gl.tensor, cursor: gl.tuple, L: gl.constexpr) -> gl.tensor:
+def _start_scores(shared: gl.tuple, half: gl.tensor, state: gl.tuple, L: gl.constexpr) -> gl.tensor:
     rows = shared[0].index(opaque(half))  # or its descriptors stay in the uniform registers, and other values spill
-    unused = gl.full([64, L.keys], 0, gl.float32, _sums_layout(L.keys))
-    return hopper.warpgroup_mma(rows, shared[1].index(cursor[0]).permute((1, 0)), unused, use_acc=False, is_async=True)
+    unused = gl.full([64, L.block_n], 0, gl.float32, _acc_layout(L.block_n))
+    return hopper.warpgroup_mma(rows, shared[1].index(state[0]).permute((1, 0)), unused, use_acc=False, is_async=True)
 
 
 @gluon.jit
-def _hide(scores: gl.tensor, work: gl.tuple, holes: gl.tensor, start: gl.tensor, L: gl.constexpr) -> gl.tensor:
-    """Most steps hide nothing, and skip all of this."""
+def _mask(scores: gl.tensor, work: gl.tuple, holes: gl.tensor, start: gl.tensor, L: gl.constexpr) -> gl.tensor:
+    """Most steps mask nothing, and skip all of this."""
     _, span, window, blocks = work
-    row, key = axes(64, L.keys, _sums_layout(L.keys))
+    row, key = axes(64, L.block_n, _acc_layout(L.block_n))
     start = opaque(start)  # or each bound below becomes a counter of the loop, in a register of its own
     if start < window[3]:
-        scores = tiles.hide(scores, work, row, key, start, True, L)
-    if start + L.keys > window[4]:
-        scores = tiles.hide(scores, work, row, key, start, False, L)
+        scores = tiles.mask_scores(scores, work, row, key, start, True, L)
+    if start + L.block_n > window[4]:
+        scores = tiles.mask_scores(scores, work, row, key, start, False, L)
     if holes:
-        for at in range(start // L.block_size * L.block_size, start + L.keys, L.block_size):
+        for at in range(start // L.block_size * L.block_size, start + L.block_n, L.block_size):
             if not tiles.exists(tiles.block_ids(span, gl.maximum(at, span[1]), L), blocks):
                 first = opaque(at - start)
                 inside = tiles.before(key, first + L.block_size) & ~tiles.before(key, first)
@@ -69,75 +67,81 @@ def _hide(scores: gl.tensor, work: gl.tuple, holes: gl.tensor, start: gl.tensor,
 
 @gluon.jit
 def _attend(
-    half: gl.tensor, scale: gl.tensor, work: gl.tuple, holes: gl.tensor, shared: gl.tuple, cursor: gl.tuple,
+    half: gl.tensor, scale: gl.tensor, work: gl.tuple, holes: gl.tensor, shared: gl.tuple, state: gl.tuple,
     L: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """The result for 64 rows, and the cursor after their steps."""
-    _, stages, control = shared
+    """The result for 64 rows, and the state after their steps."""
+    _, stages, barriers = shared
     STAGES: gl.constexpr = stages.shape[0]
-    OPERAND: gl.constexpr = operand_layout(0, _sums_layout(L.size), stages.dtype)
-    SCORE_ROWS: gl.constexpr = gl.SliceLayout(1, _sums_layout(L.keys))
-    SUM_ROWS: gl.constexpr = gl.SliceLayout(1, _sums_layout(L.size))
-    begin, last = feed.steps(work[1], L)
+    OPERAND: gl.constexpr = operand_layout(0, _acc_layout(L.head_size), stages.dtype)
+    SCORE_ROWS: gl.constexpr = gl.SliceLayout(1, _acc_layout(L.block_n))
+    ACC_ROWS: gl.constexpr = gl.SliceLayout(1, _acc_layout(L.head_size))
+    begin, last = producer.steps(work[1], L)
     begin, last = _uniform(begin), _uniform(last)
-    _wait_for(control, cursor)
-    scores = hopper.warpgroup_mma_wait(0, (_start_scores(shared, half, cursor, L),))
-    ring.release(control, cursor)
-    top, total = gl.full([64], tiles.LOWEST, gl.float32, SCORE_ROWS), gl.zeros([64], gl.float32, SCORE_ROWS)
-    fresh, fade, top, total = tiles.soften(_hide(scores, work, holes, begin, L), scale, top, total)
-    weights = gl.convert_layout(fresh.to(stages.dtype), OPERAND, assert_trivial=True)
-    sums = gl.full([64, L.size], 0, gl.float32, _sums_layout(L.size))
-    cursor = ring.advance(cursor, STAGES)
-    _wait_for(control, cursor)
-    for start in range(begin + L.keys, last + 1, L.keys):
-        scoring = _start_scores(shared, half, cursor, L)
-        for_values = ring.advance(cursor, STAGES)
-        _wait_for(control, for_values)
-        summing = hopper.warpgroup_mma(weights, stages.index(for_values[0]), sums, is_async=True)
-        scores = hopper.warpgroup_mma_wait(1, (scoring,))
-        ring.release(control, cursor)
-        fresh, fade, top, total = tiles.soften(_hide(scores, work, holes, start, L), scale, top, total)
-        fresh = _pinned(fresh)
-        cursor = ring.advance(for_values, STAGES)
-        _wait_for(control, cursor)  # its branch also keeps ptxas from waiting for the sums before the softmax
-        sums, weights = hopper.warpgroup_mma_wait(0, (summing, weights))
-        ring.release(control, for_values)
-        sums *= gl.convert_layout(fade, SUM_ROWS, assert_trivial=True)[:, None]
-        weights = gl.convert_layout(fresh.to(stages.dtype), OPERAND, assert_trivial=True)
-    summing = hopper.warpgroup_mma(weights, stages.index(cursor[0]), sums, is_async=True)
-    sums, weights = hopper.warpgroup_mma_wait(0, (summing, weights))
-    ring.release(control, cursor)
-    return tiles.normalise(sums, gl.convert_layout(total, SUM_ROWS, assert_trivial=True)), ring.advance(cursor, STAGES)
+    _wait_for(barriers, state)
+    scores = hopper.warpgroup_mma_wait(0, (_start_scores(shared, half, state, L),))
+    pipeline.consumer_release(barriers, state)
+    row_max, row_sum = gl.full([64], tiles.LOWEST, gl.float32, SCORE_ROWS), gl.zeros([64], gl.float32, SCORE_ROWS)
+    new_probs, rescale, row_max, row_sum = tiles.online_softmax(
+        _mask(scores, work, holes, begin, L), scale, row_max, row_sum
+    )
+    probs = gl.convert_layout(new_probs.to(stages.dtype), OPERAND, assert_trivial=True)
+    acc = gl.full([64, L.head_size], 0, gl.float32, _acc_layout(L.head_size))
+    state = pipeline.advance(state, STAGES)
+    _wait_for(barriers, state)
+    for start in range(begin + L.block_n, last + 1, L.block_n):
+        qk = _start_scores(shared, half, state, L)
+        for_values = pipeline.advance(state, STAGES)
+        _wait_for(barriers, for_values)
+        pv = hopper.warpgroup_mma(probs, stages.index(for_values[0]), acc, is_async=True)
+        scores = hopper.warpgroup_mma_wait(1, (qk,))
+        pipeline.consumer_release(barriers, state)
+        new_probs, rescale, row_max, row_sum = tiles.online_softmax(
+            _mask(scores, work, holes, start, L), scale, row_max, row_sum
+        )
+        new_probs = _pinned(new_probs)
+        state = pipeline.advance(for_values, STAGES)
+        _wait_for(barriers, state)  # its branch also keeps ptxas from waiting for `acc` before the softmax
+        acc, probs = hopper.warpgroup_mma_wait(0, (pv, probs))
+        pipeline.consumer_release(barriers, for_values)
+        acc *= gl.convert_layout(rescale, ACC_ROWS, assert_trivial=True)[:, None]
+        probs = gl.convert_layout(new_probs.to(stages.dtype), OPERAND, assert_trivial=True)
+    pv = hopper.warpgroup_mma(probs, stages.index(state[0]), acc, is_async=True)
+    acc, probs = hopper.warpgroup_mma_wait(0, (pv, probs))
+    pipeline.consumer_release(barriers, state)
+    return tiles.normalise(acc, gl.convert_layout(row_sum, ACC_ROWS, assert_trivial=True)), pipeline.advance(
+        state, STAGES
+    )
 
 
 @gluon.jit
-def _multiply(
+def _consumer(
     out: gl.tensor, scale: gl.tensor, blocks: gl.tensor, tables: gl.tensor, left: gl.tensor, ahead: gl.tensor,
     shared: gl.tuple, HALF: gl.constexpr, L: gl.constexpr,
 ) -> None:  # fmt: skip
     halves, zero = shared[0], gl.to_tensor(0)
-    cursor, query_cursor = (zero, zero), (zero, zero)
-    whole = feed.next_tile(shared, query_cursor)
+    state, query_state = (zero, zero), (zero, zero)
+    whole = producer.next_tile(shared, query_state)
     while _uniform(whole[3]) > 0:
-        tile, half = (whole[0], whole[1], whole[2] + 64 * HALF, whole[3] - 64 * HALF), 2 * query_cursor[0] + HALF
-        span, window, holes = feed.keys_of_tile(shared, query_cursor, tables, left, ahead)
-        result, cursor = _attend(half, scale, (tile, span, window, blocks), holes, shared, cursor, L)
+        tile, half = (whole[0], whole[1], whole[2] + 64 * HALF, whole[3] - 64 * HALF), 2 * query_state[0] + HALF
+        span, window, holes = producer.keys_of_tile(shared, query_state, tables, left, ahead)
+        result, state = _attend(half, scale, (tile, span, window, blocks), holes, shared, state, L)
 
         rows = halves.index(half)
         rows.store(result.to(rows.dtype))  # through the queries' buffer, so that a lane stores 16 bytes at once
         barrier()
-        row, column = axes(64, L.size, token_copy_layout(rows.dtype))
+        row, column = axes(64, L.head_size, token_copy_layout(rows.dtype))
         row = opaque(row)
         place = tiles.row_offsets(tile, row, L.kv_heads * L.group, L)
-        gl.store(out + place * L.size + column, rows.load(token_copy_layout(rows.dtype)), row < tile[3])
-        ring.release(feed.query_ring(shared), query_cursor)
-        query_cursor = ring.advance(query_cursor, halves.shape[0] // 2)
-        whole = feed.next_tile(shared, query_cursor)
-    end_role()
+        gl.store(out + place * L.head_size + column, rows.load(token_copy_layout(rows.dtype)), row < tile[3])
+        pipeline.consumer_release(producer.query_pipeline(shared), query_state)
+        query_state = pipeline.advance(query_state, halves.shape[0] // 2)
+        whole = producer.next_tile(shared, query_state)
+    exit_warp()
 
 
 @gluon.jit
-def wgmma_attend(
+def wgmma_attention(
     query: gl.tensor, keys: gl.tensor, values: gl.tensor, tables: gl.tensor, lengths: gl.tensor, offsets: gl.tensor,
     out: gl.tensor, tokens: gl.tensor, sequences: gl.tensor, blocks: gl.tensor, query_stride: gl.tensor,
     table_stride: gl.tensor, capacity: gl.tensor, left: gl.tensor, ahead: gl.tensor, scale: gl.tensor,
@@ -145,19 +149,19 @@ def wgmma_attend(
 ) -> None:  # fmt: skip
     """`taken` is a counter, which must start at 0 if there are more than two items a program."""
     dtype: gl.constexpr = query.dtype.element_ty
-    QUERY_STAGES: gl.constexpr = 1 if L.size == 256 else 2
+    QUERY_STAGES: gl.constexpr = 1 if L.head_size == 256 else 2
     shared = (
-        gl.allocate_shared_memory(dtype, [2 * QUERY_STAGES, 64, L.size], token_shared_layout(dtype)),
-        gl.allocate_shared_memory(dtype, [STAGES, L.keys, L.size], token_shared_layout(dtype)),
-        ring.create(STAGES + QUERY_STAGES),
+        gl.allocate_shared_memory(dtype, [2 * QUERY_STAGES, 64, L.head_size], token_shared_layout(dtype)),
+        gl.allocate_shared_memory(dtype, [STAGES, L.block_n, L.head_size], token_shared_layout(dtype)),
+        pipeline.create(STAGES + QUERY_STAGES),
     )
     batch = tables, lengths, tokens, sequences, table_stride, capacity, left, ahead
-    chain.wait(True, LAST=True)
+    pdl.wait(True, LAST=True)
     gl.warp_specialize(
         [
-            (feed.feed, ((query, query_stride, keys, values), blocks, items, taken, offsets, batch, shared, L)),
-            (_multiply, (out, scale, blocks, tables, left, ahead, shared, 0, L)),
-            (_multiply, (out, scale, blocks, tables, left, ahead, shared, 1, L)),
+            (producer.produce, ((query, query_stride, keys, values), blocks, items, taken, offsets, batch, shared, L)),
+            (_consumer, (out, scale, blocks, tables, left, ahead, shared, 0, L)),
+            (_consumer, (out, scale, blocks, tables, left, ahead, shared, 1, L)),
         ],
         [4, 4],
         [_REGISTERS, _REGISTERS],

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from nibblemoe.kernels.gpu.runtime import pdl as chain
+from nibblemoe.kernels.gpu.runtime import pdl
 from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch
 from nibblemoe.kernels.gpu.runtime.strides import alignment, power_of_two, row_strides, run_on_rows
 
@@ -21,7 +21,7 @@ def _load_sum(x: tl.tensor, residual: tl.tensor, column: tl.tensor, live: tl.ten
 
 
 @triton.jit
-def normalise_rows(
+def rms_norm_kernel(
     x: tl.tensor, residual: tl.tensor, out: tl.tensor, total: tl.tensor, weight: tl.tensor, eps: tl.tensor,
     rows: tl.tensor, x_stride: tl.tensor, residual_stride: tl.tensor, out_stride: tl.tensor, total_stride: tl.tensor,
     H: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, UNIT: tl.constexpr, CHAINED: tl.constexpr,
@@ -35,7 +35,7 @@ def normalise_rows(
         residual += row * residual_stride * UNIT
         total += row * total_stride * UNIT
     live = (row < rows) & (column < H)
-    chain.wait(CHAINED, LAST=True)
+    pdl.wait(CHAINED, LAST=True)
     gains = tl.load(weight + column.broadcast_to(ROWS, BLOCK), live)
     values = _load_sum(x, residual, column, live)
     if residual is not None:
@@ -67,7 +67,7 @@ def schedule(
     unit, unaligned = alignment(x=x, residual=residual, out=out, total=total, weight=weight)
     arguments = x, residual, out, total, weight, eps, rows, *row_strides(unit, x, residual, out, total)
     constants = hidden, together, block, unit, gpu.chained
-    return [Launch(normalise_rows, (-(-rows // together), 1, 1), warps, arguments, constants, unaligned)]
+    return [Launch(rms_norm_kernel, (-(-rows // together), 1, 1), warps, arguments, constants, unaligned)]
 
 
 def rms_norm(

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from nibblemoe.kernels.gpu.runtime import pdl as chain
+from nibblemoe.kernels.gpu.runtime import pdl
 from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch
 from nibblemoe.kernels.gpu.runtime.strides import alignment, as_rows, power_of_two, run_on_rows
 
@@ -50,7 +50,7 @@ class Heads:
 
 
 @triton.jit
-def _turn_heads(
+def _rotate(
     x: tl.tensor, out: tl.tensor, strides: tl.tuple, token: tl.tensor, block: tl.tensor, angles: tl.tuple,
     S: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -84,7 +84,7 @@ def _turn_heads(
 
 
 @triton.jit
-def turn_heads(
+def rope_kernel(
     q: tl.tensor, k: tl.tensor, q_out: tl.tensor, k_out: tl.tensor, positions: tl.tensor, cos_sin: tl.tensor,
     entries: tl.tensor, sign: tl.tensor, table_stride: tl.tensor,
     q_token: tl.tensor, q_head: tl.tensor, q_out_token: tl.tensor, q_out_head: tl.tensor,
@@ -94,13 +94,13 @@ def turn_heads(
     """`q_token` and the like are strides. `sign` is -1 for the inverse."""
     token = (tl.program_id(0) // (Q.programs + K.programs)).to(tl.int64)
     block = tl.program_id(0) % (Q.programs + K.programs)
-    chain.wait(CHAINED, LAST=True)
+    pdl.wait(CHAINED, LAST=True)
     position = tl.load(positions + token).to(tl.int64)
     angles = cos_sin + position * table_stride * UNIT, (position >= 0) & (position < entries), sign
     if block < Q.programs:
-        _turn_heads(q, q_out, (q_token, q_head, q_out_token, q_out_head), token, block, angles, Q, UNIT)
+        _rotate(q, q_out, (q_token, q_head, q_out_token, q_out_head), token, block, angles, Q, UNIT)
     elif K.count > 0:
-        _turn_heads(k, k_out, (k_token, k_head, k_out_token, k_out_head), token, block - Q.programs, angles, K, UNIT)
+        _rotate(k, k_out, (k_token, k_head, k_out_token, k_out_head), token, block - Q.programs, angles, K, UNIT)
 
 
 def schedule(
@@ -120,7 +120,7 @@ def schedule(
     numbers = entries, -1.0 if inverse else 1.0, *(stride // unit for stride in strides)
     grid = len(q) * sum(side.programs for side in sides), 1, 1
     arguments = q, k, q_out, k_out, positions, cos_sin, *numbers
-    return [Launch(turn_heads, grid, WARPS, arguments, (*sides, unit, gpu.chained), (*unaligned, "positions"))]
+    return [Launch(rope_kernel, grid, WARPS, arguments, (*sides, unit, gpu.chained), (*unaligned, "positions"))]
 
 
 def rope(

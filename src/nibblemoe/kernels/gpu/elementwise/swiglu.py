@@ -6,7 +6,7 @@ import triton.language as tl
 
 from nibblemoe.formats.activation import Activation
 from nibblemoe.kernels.gpu.elementwise.activation import gated
-from nibblemoe.kernels.gpu.runtime import pdl as chain
+from nibblemoe.kernels.gpu.runtime import pdl
 from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch
 from nibblemoe.kernels.gpu.runtime.strides import alignment, row_strides, run_on_rows
 
@@ -14,7 +14,7 @@ BLOCK, WARPS = 1024, 4
 
 
 @triton.jit
-def gate_rows(
+def silu_and_mul_kernel(
     x: tl.tensor, out: tl.tensor, rows: tl.tensor, x_stride: tl.tensor, out_stride: tl.tensor,
     I: tl.constexpr, A: tl.constexpr, BLOCK: tl.constexpr, UNIT: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -22,7 +22,7 @@ def gate_rows(
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     row, column = index // I, index % I
     x += row * x_stride * UNIT + column
-    chain.wait(CHAINED, LAST=True)
+    pdl.wait(CHAINED, LAST=True)
     gate = tl.load(x, row < rows).to(tl.float32)
     up = tl.load(x + I, row < rows).to(tl.float32)
     tl.store(out + row * out_stride * UNIT + column, gated(gate, up, A), row < rows)
@@ -32,7 +32,7 @@ def schedule(gpu: Gpu, x: torch.Tensor, out: torch.Tensor, limit: float | None) 
     unit, unaligned = alignment(x=x, out=out)
     arguments = x, out, len(x), *row_strides(unit, x, out)
     constants = out.shape[1], Activation("silu", limit, None), BLOCK, unit, gpu.chained
-    return [Launch(gate_rows, (-(-out.numel() // BLOCK), 1, 1), WARPS, arguments, constants, unaligned)]
+    return [Launch(silu_and_mul_kernel, (-(-out.numel() // BLOCK), 1, 1), WARPS, arguments, constants, unaligned)]
 
 
 def silu_and_mul(x: torch.Tensor, limit: float | None, out: torch.Tensor) -> None:

@@ -1,7 +1,9 @@
-"""What every product kernel shares: decoding a tile of weights, and turning sums into outputs.
+"""What the FP4 GEMMs share: their description, the MMA and the epilogue.
 
-See `kernels.records` for the layout. Weights are the tensor cores' A operand and pairs are the N dimension, so a
-lone token wastes 7 of 8 columns and not 15 of 16 rows.
+    acc [M, N] = weights [M, K] @ x [N, K]^T
+
+A and B are swapped: M counts an expert's stored rows (`layouts.records`) and N its (token, expert) pairs, so a lone
+token wastes 7 of 8 columns and not 15 of 16 rows. A step is 64 of K, and a group is 32 of M.
 """
 
 from dataclasses import dataclass
@@ -17,13 +19,13 @@ CODE_WORDS = gl.constexpr(records.CODE_WORDS)
 
 
 @dataclass(frozen=True)
-class Product:
-    """The compile-time description of one product."""
+class GemmSpec:
+    """The compile-time description of one GEMM."""
 
-    block: int
-    wide: bool
+    block: int  # weights under one scale
+    full_range: bool  # scales are E8M0, not E5M3
     gated: bool
-    activation: Activation | None  # None for the down product
+    activation: Activation | None  # None for the down GEMM
     spare_shifts: bool = False  # multiply in their place, by numbers that ptxas cannot turn back into shifts
 
     @property
@@ -36,7 +38,7 @@ class Product:
 
     @property
     def long_epilogue(self) -> bool:
-        """Whether the activation needs more than one cheap transcendental for every two sums."""
+        """Whether the activation needs more than one cheap transcendental for every two accumulators."""
         name = None if self.activation is None else self.activation.name
         return name == "gelu" or not (self.gated or name in (None, "relu2"))
 
@@ -46,40 +48,45 @@ class Product:
 
 
 @gluon.jit
-def mma(weights: gl.tensor, x: gl.tensor, sums: gl.tensor) -> gl.tensor:
-    """sums + weights @ x by mma.sync. Wide weights need bfloat16, so they take float16 x as two exact parts."""
+def mma(weights: gl.tensor, x: gl.tensor, acc: gl.tensor) -> gl.tensor:
+    """acc + weights @ x by mma.sync. Full-range scales need bfloat16, so they take float16 x as two exact parts."""
     if weights.dtype != x.dtype:
         high = x.to(gl.float32).to(gl.bfloat16)
-        sums = gl.nvidia.ampere.mma_v2(weights, (x.to(gl.float32) - high.to(gl.float32)).to(gl.bfloat16), sums)
-        return gl.nvidia.ampere.mma_v2(weights, high, sums)
+        acc = gl.nvidia.ampere.mma_v2(weights, (x.to(gl.float32) - high.to(gl.float32)).to(gl.bfloat16), acc)
+        return gl.nvidia.ampere.mma_v2(weights, high, acc)
     else:
-        return gl.nvidia.ampere.mma_v2(weights, x, sums)
+        return gl.nvidia.ampere.mma_v2(weights, x, acc)
 
 
 @gluon.jit
-def load_factors(factors: gl.tensor, expert: gl.tensor, P: gl.constexpr) -> gl.tuple:
+def load_factors(factors: gl.tensor, expert: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
     """The factors of a tile's first and second eight rows."""
-    first = gl.load(factors + expert * P.matrices)
-    return first, gl.load(factors + expert * 2 + 1) if P.gated else first
+    first = gl.load(factors + expert * SPEC.matrices)
+    return first, gl.load(factors + expert * 2 + 1) if SPEC.gated else first
 
 
 @gluon.jit
-def finish(
-    sums: gl.tensor, factors: gl.tuple, input_weights: gl.tensor, bias: gl.tensor, first_row: gl.tensor, P: gl.constexpr
+def epilogue(
+    acc: gl.tensor,
+    factors: gl.tuple,
+    input_weights: gl.tensor,
+    bias: gl.tensor,
+    first_row: gl.tensor,
+    SPEC: gl.constexpr,
 ) -> gl.tensor:
-    """Sums [stored rows, pairs] to outputs, half as many rows if gated. Weights [pairs] and bias may be None."""
-    R: gl.constexpr = sums.shape[0]
-    PAIRS: gl.constexpr = sums.shape[1]
-    row = gl.arange(0, R, gl.SliceLayout(1, sums.type.layout))
-    sums *= gl.where(row & 8 == 0, factors[0], factors[1])[:, None]
+    """Scale acc [M, N], add any bias and activate, which halves M if gated. `input_weights` [N] may be None."""
+    R: gl.constexpr = acc.shape[0]
+    PAIRS: gl.constexpr = acc.shape[1]
+    row = gl.arange(0, R, gl.SliceLayout(1, acc.type.layout))
+    acc *= gl.where(row & 8 == 0, factors[0], factors[1])[:, None]
     if input_weights is not None:
-        sums *= input_weights[None, :]
+        acc *= input_weights[None, :]
     if bias is not None:
-        sums += gl.load(bias + first_row + row)[:, None]
-    if P.gated:
-        gate, up = gl.split(sums.reshape(R // 16, 2, 8, PAIRS).permute(0, 2, 3, 1))
-        return gated(gate, up, gl.constexpr(P.activation)).reshape(R // 2, PAIRS)
-    elif P.activation is not None:
-        return activate(sums, gl.constexpr(P.activation))
+        acc += gl.load(bias + first_row + row)[:, None]
+    if SPEC.gated:
+        gate, up = gl.split(acc.reshape(R // 16, 2, 8, PAIRS).permute(0, 2, 3, 1))
+        return gated(gate, up, gl.constexpr(SPEC.activation)).reshape(R // 2, PAIRS)
+    elif SPEC.activation is not None:
+        return activate(acc, gl.constexpr(SPEC.activation))
     else:
-        return sums
+        return acc

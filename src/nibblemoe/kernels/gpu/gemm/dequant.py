@@ -25,41 +25,47 @@ and.b32 p3, $8, 0x40004000; and.b32 one, $8, 0x0E000E00; mad.lo.u32 p3, p3, 2, o
 
 
 @gluon.constexpr_function
-def _codes_asm(float16: bool, wide: bool) -> str:
-    """Word $8 times scale $9 to eight weights; $10 is 8 and $11 is 17. For a wide scale, codes are made true first."""
+def _codes_asm(float16: bool, full_range: bool) -> str:
+    """Word $8 times scale $9 to eight weights; $10 is 8 and $11 is 17. At full range, codes are made true first."""
     kind = "f16x2" if float16 else "bf16x2"
     lines = ["{ .reg .b32 p<4>, zero, one;", _TO_FLOAT16 if float16 else _TO_BFLOAT16]
     lines.append("mov.b32 zero, 0x80008000; mov.b32 one, 0x7E807E80;")
     for pair in range(4):
-        for factor in ["one", "$9"] if wide else ["$9"]:
+        for factor in ["one", "$9"] if full_range else ["$9"]:
             lines.append(f"fma.rn.{kind} p{pair}, p{pair}, {factor}, zero;")
         lines.append(f"mov.b32 {{${2 * pair}, ${2 * pair + 1}}}, p{pair};")
     return "\n".join([*lines, "}"])
 
 
 @gluon.constexpr_function
-def _scale_asm(float16: bool, wide: bool) -> str:
+def _scale_asm(float16: bool, full_range: bool) -> str:
     """The byte of $1 that selector $2 picks, as a pair of equal 16-bit floats."""
-    if wide:  # E8M0, whose byte 0 is a subnormal
+    if full_range:  # E8M0, whose byte 0 is a subnormal
         return "prmt.b32 $0, $1, 0, $2; shl.b32 $0, $0, 7; max.u32 $0, $0, 0x00400040;"
     return "prmt.b32 $0, $1, 0, $2; " + ("shl.b32 $0, $0, 7;" if float16 else "mad.lo.u32 $0, $0, 16, 0x70007000;")
 
 
 @gluon.jit
-def decode(words: gl.tensor, scales: gl.tensor, tile: gl.tensor, dtype: gl.constexpr, P: gl.constexpr) -> gl.tensor:
+def dequantize(
+    words: gl.tensor, scales: gl.tensor, tile: gl.tensor, dtype: gl.constexpr, SPEC: gl.constexpr
+) -> gl.tensor:
     """Words [R, 128] of this tile and scale words [R, 32] to exact weights [R, g, t, half, 16], within each lane."""
     R: gl.constexpr = words.shape[0]
-    FLOAT16: gl.constexpr = dtype == gl.float16 and not P.wide
+    FLOAT16: gl.constexpr = dtype == gl.float16 and not SPEC.full_range
     kind: gl.constexpr = gl.float16 if FLOAT16 else gl.bfloat16
     selector = gl.zeros_like(scales) + (0x4040 + 0x0202 * tile)
-    upper = gl.inline_asm_elementwise(_scale_asm(FLOAT16, P.wide), "=r,r,r", [scales, selector], gl.int32, True, 1)
+    upper = gl.inline_asm_elementwise(
+        _scale_asm(FLOAT16, SPEC.full_range), "=r,r,r", [scales, selector], gl.int32, True, 1
+    )
     selector += 0x0101
-    lower = gl.inline_asm_elementwise(_scale_asm(FLOAT16, P.wide), "=r,r,r", [scales, selector], gl.int32, True, 1)
+    lower = gl.inline_asm_elementwise(
+        _scale_asm(FLOAT16, SPEC.full_range), "=r,r,r", [scales, selector], gl.int32, True, 1
+    )
     scale = gl.join(upper, lower)
     scale = gl.convert_layout(gl.join(scale, scale).reshape(R, 128), words.type.layout, assert_trivial=True)
-    one = gl.num_programs(2) if P.spare_shifts else 1
+    one = gl.num_programs(2) if SPEC.spare_shifts else 1
     v0, v1, v2, v3, v4, v5, v6, v7 = gl.inline_asm_elementwise(
-        _codes_asm(FLOAT16, P.wide), "=h,=h,=h,=h,=h,=h,=h,=h,r,r,r,r", [words, scale, 8 * one, 17 * one],
+        _codes_asm(FLOAT16, SPEC.full_range), "=h,=h,=h,=h,=h,=h,=h,=h,r,r,r,r", [words, scale, 8 * one, 17 * one],
         (gl.int16, gl.int16, gl.int16, gl.int16, gl.int16, gl.int16, gl.int16, gl.int16), True, 1,
     )  # fmt: skip
     even = gl.join(gl.join(v0, v4), gl.join(v2, v6))

@@ -58,7 +58,7 @@ def make_table(dtype: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def decode_fp8(words: gl.tensor, scales: gl.tensor, table: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
+def dequantize_fp8(words: gl.tensor, scales: gl.tensor, table: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
     """Words [4, 128] of this tile and scale words [4, 32] to weights [4, g, t, half, r, 4], within each lane."""
     selector = gl.zeros_like(scales) + (0x4440 + 2 * TILE)
     upper = gl.inline_asm_elementwise(

@@ -1,4 +1,4 @@
-"""The launch of one product over a list of tiles, for whichever kernel a plan names, and the input that it reads."""
+"""The launch of one GEMM over a list of tiles, for whichever kernel a plan names, and the input that it reads."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -6,71 +6,68 @@ from typing import NamedTuple
 import torch
 
 from nibblemoe.kernels.gpu.gemm import block_scaled, gemv, mma, wgmma
-from nibblemoe.kernels.gpu.gemm.common import Product
+from nibblemoe.kernels.gpu.gemm.common import GemmSpec
 from nibblemoe.kernels.gpu.quant.inputs import Rows
 from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch
-from nibblemoe.kernels.layouts import block_scaled as blocks
+from nibblemoe.kernels.layouts import block_scaled as layout
 from nibblemoe.kernels.layouts.records import GROUP_ROWS, STEP_COLUMNS, padded
 from nibblemoe.kernels.spec import Packed
-from nibblemoe.kernels.tuning.fp4 import Gemv, Mma, Native, Wgmma
+from nibblemoe.kernels.tuning.fp4 import BlockScaled, Gemv, Mma, Sorted, Wgmma
 
 
-class Side(NamedTuple):
-    """One product: its stored rows, which are padded, and the columns of its input."""
+class Gemm(NamedTuple):
+    """One GEMM: its stored rows, which are padded, and the columns of its input."""
 
-    product: Product
+    spec: GemmSpec
     rows: int
     columns: int
 
 
 class Input(NamedTuple):
-    """A product's rows, the row of each place unless they are in sorted order, and any factor of each place."""
+    """A GEMM's activations; for each sorted row, its token if they are still tokens, and any factor."""
 
     rows: torch.Tensor
-    sources: torch.Tensor | None = None
+    row_to_token: torch.Tensor | None = None
     weights: torch.Tensor | None = None
     scales: torch.Tensor | None = None  # if the rows are FP4 codes
 
 
-def allocate_input(
-    x: torch.Tensor, count: int, side: Side, plan: Gemv | Wgmma | Mma | Native | None, *, rounds: bool
-) -> tuple[Rows, Input]:
-    """What `kernels.gpu.inputs` writes for this plan's kernel. Without a plan it is a streaming one."""
-    block, permuted = side.product.block * rounds, isinstance(plan, Wgmma | Mma)
-    width = (blocks.padded if isinstance(plan, Native) else padded)(side.columns)
-    form = Rows(side.columns, width, block, side.product.matrices, False, permuted)
+def allocate_input(x: torch.Tensor, count: int, gemm: Gemm, plan: Sorted | None, *, rounds: bool) -> tuple[Rows, Input]:
+    """What `quant.inputs` writes for this plan's kernel. Without a plan it is a streaming one."""
+    block, permuted = gemm.spec.block * rounds, isinstance(plan, Wgmma | Mma)
+    width = (layout.padded if isinstance(plan, BlockScaled) else padded)(gemm.columns)
+    form = Rows(gemm.columns, width, block, gemm.spec.matrices, False, permuted)
     factors = x.new_empty(count, dtype=torch.float32) if rounds else None
-    if isinstance(plan, Native):
+    if isinstance(plan, BlockScaled):
         codes, scales = (x.new_empty((count, width // each), dtype=torch.uint8) for each in (2, block))
         return form, Input(codes, None, factors, scales)
     return form, Input(x.new_empty((count, width), dtype=torch.bfloat16 if rounds else x.dtype), None, factors)
 
 
-def product_launch(
-    gpu: Gpu, side: Side, packed: Packed, given: Input, tiles: torch.Tensor, out: torch.Tensor,
-    plan: Gemv | Wgmma | Mma | Native,
-) -> Launch:  # fmt: skip
-    tensors = given.rows, *packed[:3], given.sources, given.weights, tiles, out
-    groups, steps, capacity = side.rows // GROUP_ROWS, padded(side.columns) // STEP_COLUMNS, tiles.shape[0]
+def gemm_launch(
+    gpu: Gpu, gemm: Gemm, packed: Packed, given: Input, tiles: torch.Tensor, out: torch.Tensor, plan: Sorted
+) -> Launch:
+    tensors = given.rows, *packed[:3], given.row_to_token, given.weights, tiles, out
+    groups, steps, capacity = gemm.rows // GROUP_ROWS, padded(gemm.columns) // STEP_COLUMNS, tiles.shape[0]
     if isinstance(plan, Gemv):
-        stream = plan.down if side.product.activation is None else plan.up
-        grid = side.rows // (16 * stream.tiles * stream.groups), capacity, 1
-        constants = side.rows, given.rows.shape[1], side.product, stream, gpu.chained
+        config = plan.down if gemm.spec.activation is None else plan.up
+        grid = gemm.rows // (16 * config.m_tiles * config.groups), capacity, 1
+        constants = gemm.rows, given.rows.shape[1], gemm.spec, config, gpu.chained
         return Launch(
-            gemv.sorted_gemv, grid, stream.split * stream.groups, (*tensors, given.rows.stride(0) // 8), constants
+            gemv.sorted_gemv, grid, config.split_k * config.groups, (*tensors, given.rows.stride(0) // 8), constants
         )
     if isinstance(plan, Wgmma):
-        grid = min(gpu.processors, capacity * -(-groups // wgmma.GROUPS)), 1, 1
-        product = replace(side.product, spare_shifts=plan.spare_shifts)
-        return Launch(wgmma.wgmma_gemm, grid, wgmma.WARPS, (*tensors, groups, steps, capacity), (product, plan))
+        grid = min(gpu.num_sms, capacity * -(-groups // wgmma.GROUPS)), 1, 1
+        spec = replace(gemm.spec, spare_shifts=plan.spare_shifts)
+        return Launch(wgmma.wgmma_gemm, grid, wgmma.WARPS, (*tensors, groups, steps, capacity), (spec, plan))
     if isinstance(plan, Mma):
         grid = -(-groups // mma.GROUPS), capacity, 1
-        return Launch(mma.mma_gemm, grid, mma.WARPS, (*tensors, groups, steps), (side.product, plan.width, gpu.chained))
-    rows = side.product.matrices * blocks.padded(out.shape[1])
+        return Launch(mma.mma_gemm, grid, mma.WARPS, (*tensors, groups, steps), (gemm.spec, plan.width, gpu.chained))
+    rows = gemm.spec.matrices * layout.padded(out.shape[1])
     return Launch(
         block_scaled.block_scaled_gemm,
-        (-(-side.rows // blocks.TILE), capacity, 1),
+        (-(-gemm.rows // layout.TILE), capacity, 1),
         block_scaled.WARPS,
         (given.rows, given.scales, given.weights, *packed[:3], tiles, out),
-        (rows, blocks.padded(side.columns), out.shape[1], side.product, plan.width, gpu.chained),
+        (rows, layout.padded(gemm.columns), out.shape[1], gemm.spec, plan.width, gpu.chained),
     )

@@ -1,26 +1,26 @@
 """Few pairs an expert: weights stream from global memory straight into the registers of mma.sync.
 
-Tensors here have a leading warp axis. A warp computes `tiles` 16-row tiles. A program's warps take different parts
-of K, whose sums are added at the end, and also different experts in `direct_down` and row groups in `sorted_gemv`.
+Tensors here have a leading warp axis. A warp computes `m_tiles` 16-row tiles. A program's warps take different parts
+of K (split-K), and also different experts in `direct_down` and row groups in `sorted_gemv`.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from nibblemoe.kernels.gpu.gemm.common import CODE_WORDS, finish, load_factors, mma
-from nibblemoe.kernels.gpu.gemm.dequant import decode
-from nibblemoe.kernels.gpu.runtime import pdl as chain
+from nibblemoe.kernels.gpu.gemm.common import CODE_WORDS, epilogue, load_factors, mma
+from nibblemoe.kernels.gpu.gemm.dequant import dequantize
+from nibblemoe.kernels.gpu.runtime import pdl
 from nibblemoe.kernels.gpu.runtime.tile_list import read_tile
 
 
 @gluon.constexpr_function
-def sums_layout(warps: int) -> gl.NVMMADistributedLayout:
+def acc_layout(warps: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([2, 0], [warps, 1, 1], [1, 16, 8])
 
 
 @gluon.constexpr_function
 def _x_layout(warps: int) -> gl.DotOperandLayout:
-    return gl.DotOperandLayout(1, sums_layout(warps), 16)
+    return gl.DotOperandLayout(1, acc_layout(warps), 16)
 
 
 @gluon.constexpr_function
@@ -48,81 +48,81 @@ def _per_warp(values: gl.tensor, like: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _warps() -> gl.tensor:
     W: gl.constexpr = gl.num_warps()
-    return gl.arange(0, W, gl.SliceLayout(1, gl.SliceLayout(2, sums_layout(W))))
+    return gl.arange(0, W, gl.SliceLayout(1, gl.SliceLayout(2, acc_layout(W))))
 
 
 @gluon.jit
 def _load_weights(
-    words: gl.tensor, words_live: gl.tensor, scales: gl.tensor, scales_live: gl.tensor, S: gl.constexpr
+    words: gl.tensor, words_live: gl.tensor, scales: gl.tensor, scales_live: gl.tensor, CFG: gl.constexpr
 ) -> gl.tuple:
     loaded: gl.tuple = (gl.load(scales, scales_live, 0, eviction_policy="evict_first"),)
-    for tile in gl.static_range(gl.constexpr(S.tiles)):
+    for tile in gl.static_range(gl.constexpr(CFG.m_tiles)):
         loaded += (gl.load(words + tile * 128, words_live, 0, eviction_policy="evict_first"),)
     return loaded
 
 
 @gluon.jit
-def _first_weights(
+def _prefetch_weights(
     weights: gl.tensor, expert: gl.tensor, live: gl.tensor,
-    ROWS: gl.constexpr, K: gl.constexpr, P: gl.constexpr, S: gl.constexpr,
+    M: gl.constexpr, K: gl.constexpr, SPEC: gl.constexpr, CFG: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """Start each warp's stream; `expert` and `live` are [W]. Gives its pointers, the steps left, and the first load."""
     W: gl.constexpr = gl.num_warps()
     STEPS: gl.constexpr = (K + 63) // 64
-    tile = gl.program_id(0) * S.tiles
-    group = tile // 2 * S.groups + _warps() // S.split % S.groups
-    first = _warps() % S.split * S.depth
-    record = ((expert.to(gl.int64) * (ROWS // 32) + group) * STEPS + first) * P.record
+    tile = gl.program_id(0) * CFG.m_tiles
+    group = tile // 2 * CFG.groups + _warps() // CFG.split_k % CFG.groups
+    first = _warps() % CFG.split_k * CFG.k_steps
+    record = ((expert.to(gl.int64) * (M // 32) + group) * STEPS + first) * SPEC.record
     left = gl.where(live, STEPS - first, 0)
-    _, step, word = axes(W, S.depth, 128, _lanes(W, S.depth, 4))
-    words = weights + _per_warp(record, step) + (step * P.record + tile % 2 * 128 + word)
+    _, step, word = axes(W, CFG.k_steps, 128, _lanes(W, CFG.k_steps, 4))
+    words = weights + _per_warp(record, step) + (step * SPEC.record + tile % 2 * 128 + word)
     words_left = _per_warp(left, step) - step
-    _, step, lane = axes(W, S.depth, 32, _lanes(W, S.depth, 1))
-    scales = weights + _per_warp(record, step) + (step * P.record + CODE_WORDS + lane // P.lanes_per_scale)
+    _, step, lane = axes(W, CFG.k_steps, 32, _lanes(W, CFG.k_steps, 1))
+    scales = weights + _per_warp(record, step) + (step * SPEC.record + CODE_WORDS + lane // SPEC.lanes_per_scale)
     scales_left = _per_warp(left, step) - step
-    return words, words_left, scales, scales_left, _load_weights(words, words_left > 0, scales, scales_left > 0, S)
+    return words, words_left, scales, scales_left, _load_weights(words, words_left > 0, scales, scales_left > 0, CFG)
 
 
 @gluon.jit
-def _multiply(
-    stream: gl.tuple, x_rows: gl.tensor, x_live: gl.tensor, K: gl.constexpr, P: gl.constexpr, S: gl.constexpr
+def _mainloop(
+    prefetched: gl.tuple, x_rows: gl.tensor, x_live: gl.tensor, K: gl.constexpr, SPEC: gl.constexpr, CFG: gl.constexpr
 ) -> gl.tensor:
-    """Each warp's sums [W, 16 tiles, pairs]. The next weights load while these are multiplied."""
+    """Each warp's accumulators [W, 16 tiles, pairs]. The next weights load while these are multiplied."""
     W: gl.constexpr = gl.num_warps()
-    STRIDE: gl.constexpr = S.split * S.depth
-    words, words_left, scales, scales_left, loaded = stream
-    warp, column, _ = axes(W, 64 * S.depth, x_live.shape[2], _x_layout(W))
-    column += warp % S.split * (64 * S.depth)
+    STRIDE: gl.constexpr = CFG.split_k * CFG.k_steps
+    words, words_left, scales, scales_left, loaded = prefetched
+    warp, column, _ = axes(W, 64 * CFG.k_steps, x_live.shape[2], _x_layout(W))
+    column += warp % CFG.split_k * (64 * CFG.k_steps)
     x = x_rows + column
-    sums: gl.tuple = ()
-    for _tile in gl.static_range(gl.constexpr(S.tiles)):
-        sums += (gl.zeros([W, 16, x_live.shape[2]], gl.float32, sums_layout(W)),)
+    acc: gl.tuple = ()
+    for _tile in gl.static_range(gl.constexpr(CFG.m_tiles)):
+        acc += (gl.zeros([W, 16, x_live.shape[2]], gl.float32, acc_layout(W)),)
     for step in range(0, (K + 63) // 64, STRIDE):
         tokens = gl.load(x, x_live if K % (64 * STRIDE) == 0 else x_live & (column < K - 64 * step), 0.0)
         x += 64 * STRIDE
-        words += STRIDE * P.record
-        scales += STRIDE * P.record
-        following = _load_weights(words, words_left > step + STRIDE, scales, scales_left > step + STRIDE, S)
+        words += STRIDE * SPEC.record
+        scales += STRIDE * SPEC.record
+        following = _load_weights(words, words_left > step + STRIDE, scales, scales_left > step + STRIDE, CFG)
         updated: gl.tuple = ()
-        for tile in gl.static_range(gl.constexpr(S.tiles)):
-            a = decode(
-                loaded[1 + tile].reshape(W * S.depth, 128), loaded[0].reshape(W * S.depth, 32),
-                tile if S.tiles == 2 else gl.program_id(0) % 2, tokens.dtype, P,
+        for tile in gl.static_range(gl.constexpr(CFG.m_tiles)):
+            a = dequantize(
+                loaded[1 + tile].reshape(W * CFG.k_steps, 128), loaded[0].reshape(W * CFG.k_steps, 32),
+                tile if CFG.m_tiles == 2 else gl.program_id(0) % 2, tokens.dtype, SPEC,
             )  # fmt: skip
-            a = a.reshape(W, S.depth, 8, 4, 2, 16).permute(0, 4, 2, 1, 3, 5).reshape(W, 16, 64 * S.depth)
-            a = gl.convert_layout(a, gl.DotOperandLayout(0, sums_layout(W), 16), assert_trivial=True)
-            updated += (mma(a, tokens, sums[tile]),)
-        sums, loaded = updated, following
-    if S.tiles == 2:
-        both = gl.join(sums[0], sums[1]).permute(0, 3, 1, 2).reshape(W, 32, x_live.shape[2])
-        return gl.convert_layout(both, sums_layout(W), assert_trivial=True)
+            a = a.reshape(W, CFG.k_steps, 8, 4, 2, 16).permute(0, 4, 2, 1, 3, 5).reshape(W, 16, 64 * CFG.k_steps)
+            a = gl.convert_layout(a, gl.DotOperandLayout(0, acc_layout(W), 16), assert_trivial=True)
+            updated += (mma(a, tokens, acc[tile]),)
+        acc, loaded = updated, following
+    if CFG.m_tiles == 2:
+        both = gl.join(acc[0], acc[1]).permute(0, 3, 1, 2).reshape(W, 32, x_live.shape[2])
+        return gl.convert_layout(both, acc_layout(W), assert_trivial=True)
     else:
-        return sums[0]
+        return acc[0]
 
 
 @gluon.constexpr_function
 def _parts_layout(parts: int, rows: int, pairs: int, warps: int, gated: bool) -> gl.DistributedLinearLayout:
-    """[parts, rows, pairs]: a thread has all the parts of its sums, and up's row beside the gate's."""
+    """[parts, rows, pairs]: a thread has all the parts of its accumulators, and up's row beside the gate's."""
     registers = [[1 << bit, 0, 0] for bit in range(parts.bit_length() - 1)] + [[0, 8, 0]] * gated
     lanes = [[0, 0, 1], [0, 0, 2], [0, 0, 4], [0, 1, 0], [0, 2, 0]]
     others = [[0, 1 << bit, 0] for bit in range(2, rows.bit_length() - 1) if bit != 3 or not gated]
@@ -133,25 +133,23 @@ def _parts_layout(parts: int, rows: int, pairs: int, warps: int, gated: bool) ->
 
 
 @gluon.jit
-def add_parts(sums: gl.tensor, GATED: gl.constexpr = False) -> gl.tensor:
-    """Warps' sums [parts, R, pairs] to [R, pairs], in one pass through shared memory where `gl.sum` alone takes two."""
-    if sums.shape[0] > 1:
-        sums = gl.convert_layout(
-            sums, _parts_layout(sums.shape[0], sums.shape[1], sums.shape[2], gl.num_warps(), GATED)
-        )
-    return gl.sum(sums, 0)
+def reduce_split_k(acc: gl.tensor, GATED: gl.constexpr = False) -> gl.tensor:
+    """Warps' acc [parts, R, pairs] to [R, pairs], in one pass through shared memory where `gl.sum` alone takes two."""
+    if acc.shape[0] > 1:
+        acc = gl.convert_layout(acc, _parts_layout(acc.shape[0], acc.shape[1], acc.shape[2], gl.num_warps(), GATED))
+    return gl.sum(acc, 0)
 
 
 @gluon.jit
-def _outputs(values: gl.tensor, P: gl.constexpr) -> gl.tuple:
+def _outputs(values: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
     """For a program's finished values [R, pairs]: the output column of each row, and the pair of each column."""
     R: gl.constexpr = values.shape[0]
     row = gl.program_id(0) * R + gl.arange(0, R, gl.SliceLayout(1, values.type.layout))[:, None]
-    if P.gated:
+    if SPEC.gated:
         column = (row & -16) + row % 8 * 2 + row // 8 % 2
     else:
         column = (row & -32) + row % 8 * 4 + row // 8 % 4
-    if P.activation is not None:  # the next gemv reads columns in their natural order
+    if SPEC.activation is not None:  # the next gemv reads columns in their natural order
         column = (column & -64) + column // 2 % 4 * 16 + column // 8 % 8 * 2 + column % 2
     return column, gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))[None, :]
 
@@ -160,126 +158,130 @@ def _outputs(values: gl.tensor, P: gl.constexpr) -> gl.tuple:
 def direct_up(
     x: gl.tensor, weights: gl.tensor, factors: gl.tensor, bias: gl.tensor, ids: gl.tensor, routing_weights: gl.tensor,
     out: gl.tensor, experts: gl.tensor, top_k: gl.tensor, x_stride_8: gl.tensor,
-    ROWS: gl.constexpr, K: gl.constexpr, P: gl.constexpr, S: gl.constexpr, CHAINED: gl.constexpr,
+    M: gl.constexpr, K: gl.constexpr, SPEC: gl.constexpr, CFG: gl.constexpr, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
     """One row of programs for each pair, unsorted. `routing_weights` is None unless they apply to the input."""
     W: gl.constexpr = gl.num_warps()
-    chain.wait(CHAINED)
+    pdl.wait(CHAINED)
     pair = gl.program_id(1)
     chosen = gl.load(ids + pair)
     if (chosen >= 0) & (chosen < experts):
         expert = chosen.to(gl.int32)
-        stream = _first_weights(weights, _warps() * 0 + expert, _warps() >= 0, ROWS, K, P, S)
-        factor = load_factors(factors, expert, P)
+        prefetched = _prefetch_weights(weights, _warps() * 0 + expert, _warps() >= 0, M, K, SPEC, CFG)
+        factor = load_factors(factors, expert, SPEC)
         if routing_weights is not None:
             weight = gl.load(routing_weights + pair).to(gl.float32)
             factor = factor[0] * weight, factor[1] * weight
-        _, _, lane = axes(W, 64, S.width, _x_layout(W))
+        _, _, lane = axes(W, 64, CFG.width, _x_layout(W))
         x_rows = x + (pair // top_k).to(gl.int64) * x_stride_8 * 8 + lane * 0
-        sums = add_parts(_multiply(stream, x_rows, lane == 0, K, P, S), P.gated)
-        values = finish(sums, factor, None, bias, expert * ROWS + gl.program_id(0) * 16 * S.tiles, P)
-        column, token = _outputs(values, P)
-        gl.store(out + pair * (ROWS // P.matrices) + column + token * 0, values, token == 0)
+        acc = reduce_split_k(_mainloop(prefetched, x_rows, lane == 0, K, SPEC, CFG), SPEC.gated)
+        values = epilogue(acc, factor, None, bias, expert * M + gl.program_id(0) * 16 * CFG.m_tiles, SPEC)
+        column, token = _outputs(values, SPEC)
+        gl.store(out + pair * (M // SPEC.matrices) + column + token * 0, values, token == 0)
 
 
 @gluon.jit
 def direct_down(
     h: gl.tensor, weights: gl.tensor, factors: gl.tensor, bias: gl.tensor, ids: gl.tensor, routing_weights: gl.tensor,
     out: gl.tensor, experts: gl.tensor, top_k: gl.tensor, hidden: gl.tensor,
-    ROWS: gl.constexpr, K: gl.constexpr, P: gl.constexpr, S: gl.constexpr, CHAINED: gl.constexpr,
+    M: gl.constexpr, K: gl.constexpr, SPEC: gl.constexpr, CFG: gl.constexpr, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
     """One row of programs for each token. Warps take its pairs, so the sum over warps is the combine."""
     W: gl.constexpr = gl.num_warps()
     # Read afresh, or the index would hold a register until the final sum, which 16 warps cannot spare.
     slot = gl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r,r", [_warps() * 0], gl.int32, False, 1) // (
-        32 * S.split
+        32 * CFG.split_k
     )
     pair = gl.program_id(1) * top_k + slot
     chosen = gl.load(ids + pair, slot < top_k, -1, cache_modifier=".cg")
     live = (chosen >= 0) & (chosen < experts)
     expert = gl.where(live, chosen, 0).to(gl.int32)
-    stream = _first_weights(weights, expert, live, ROWS, K, P, S)
+    prefetched = _prefetch_weights(weights, expert, live, M, K, SPEC, CFG)
     factor = gl.load(factors + expert, live, 0.0)
     if routing_weights is not None:
         weight = gl.load(routing_weights + pair, live, 0.0, cache_modifier=".cg").to(gl.float32)
-    chain.wait(CHAINED, LAST=True)
-    _, _, lane = axes(W, 64, S.width, _x_layout(W))
+    pdl.wait(CHAINED, LAST=True)
+    _, _, lane = axes(W, 64, CFG.width, _x_layout(W))
     x_rows = h + _per_warp(pair * K, lane) + lane * 0
-    sums = _multiply(stream, x_rows, (lane == 0) & _per_warp(live, lane), K, P, S)
-    sums *= _per_warp(factor, sums)
+    acc = _mainloop(prefetched, x_rows, (lane == 0) & _per_warp(live, lane), K, SPEC, CFG)
+    acc *= _per_warp(factor, acc)
     if bias is not None:
-        warp, row, _ = axes(W, 16 * S.tiles, 8, sums_layout(W))
-        row += _per_warp(expert, sums) * ROWS + gl.program_id(0) * 16 * S.tiles
-        sums += gl.load(bias + row, _per_warp(live, sums) & (warp % S.split == 0), 0.0)
+        warp, row, _ = axes(W, 16 * CFG.m_tiles, 8, acc_layout(W))
+        row += _per_warp(expert, acc) * M + gl.program_id(0) * 16 * CFG.m_tiles
+        acc += gl.load(bias + row, _per_warp(live, acc) & (warp % CFG.split_k == 0), 0.0)
     if routing_weights is not None:
-        sums *= _per_warp(weight, sums)
-    values = add_parts(sums)
-    column, token = _outputs(values, P)
+        acc *= _per_warp(weight, acc)
+    values = reduce_split_k(acc)
+    column, token = _outputs(values, SPEC)
     gl.store(out + gl.program_id(1) * hidden + column + token * 0, values, (token == 0) & (column < hidden))
 
 
 @gluon.jit
 def sorted_gemv(
-    x: gl.tensor, weights: gl.tensor, factors: gl.tensor, bias: gl.tensor, sources: gl.tensor,
+    x: gl.tensor, weights: gl.tensor, factors: gl.tensor, bias: gl.tensor, row_to_token: gl.tensor,
     input_weights: gl.tensor, tiles: gl.tensor, out: gl.tensor, x_stride_8: gl.tensor,
-    ROWS: gl.constexpr, K: gl.constexpr, P: gl.constexpr, S: gl.constexpr, CHAINED: gl.constexpr,
+    M: gl.constexpr, K: gl.constexpr, SPEC: gl.constexpr, CFG: gl.constexpr, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
-    """One row of programs for each tile of pairs. Without `sources`, x is in sorted order, as `out` is."""
-    if sources is not None:
-        chain.wait(CHAINED)
+    """One row of programs for each tile of pairs. Without `row_to_token`, x is in sorted order, as `out` is."""
+    if row_to_token is not None:
+        pdl.wait(CHAINED)
     expert, first, pairs = read_tile(tiles, gl.program_id(1), gl.num_programs(1))
-    stream = _first_weights(weights, _warps() * 0 + expert, _warps() * 0 < pairs, ROWS, K, P, S)
-    if sources is None:
-        chain.wait(CHAINED)
-    for WIDTH in gl.static_range(8, gl.constexpr(S.width + 1), 8):
-        if (pairs > WIDTH - 8) & (pairs <= WIDTH):
-            _multiply_tile(
-                x, factors, bias, sources, input_weights, out, x_stride_8, stream, expert, first, pairs,
-                WIDTH, ROWS, K, P, S,
+    prefetched = _prefetch_weights(weights, _warps() * 0 + expert, _warps() * 0 < pairs, M, K, SPEC, CFG)
+    if row_to_token is None:
+        pdl.wait(CHAINED)
+    for BLOCK_N in gl.static_range(8, gl.constexpr(CFG.width + 1), 8):
+        if (pairs > BLOCK_N - 8) & (pairs <= BLOCK_N):
+            _compute_tile(
+                x, factors, bias, row_to_token, input_weights, out, x_stride_8, prefetched, expert, first, pairs,
+                BLOCK_N, M, K, SPEC, CFG,
             )  # fmt: skip
 
 
 @gluon.jit
-def _multiply_tile(
-    x: gl.tensor, factors: gl.tensor, bias: gl.tensor, sources: gl.tensor, input_weights: gl.tensor, out: gl.tensor,
-    x_stride_8: gl.tensor, stream: gl.tuple, expert: gl.tensor, first: gl.tensor, pairs: gl.tensor,
-    WIDTH: gl.constexpr, ROWS: gl.constexpr, K: gl.constexpr, P: gl.constexpr, S: gl.constexpr,
+def _compute_tile(
+    x: gl.tensor, factors: gl.tensor, bias: gl.tensor, row_to_token: gl.tensor, input_weights: gl.tensor,
+    out: gl.tensor, x_stride_8: gl.tensor, prefetched: gl.tuple, expert: gl.tensor, first: gl.tensor, pairs: gl.tensor,
+    BLOCK_N: gl.constexpr, M: gl.constexpr, K: gl.constexpr, SPEC: gl.constexpr, CFG: gl.constexpr,
 ) -> None:  # fmt: skip
     W: gl.constexpr = gl.num_warps()
-    factor = load_factors(factors, expert, P)
-    _, _, lane = axes(W, 64, WIDTH, _x_layout(W))
-    token = first + lane if sources is None else gl.load(sources + first + lane, lane < pairs, 0)
-    sums = _multiply(stream, x + token.to(gl.int64) * x_stride_8 * 8, lane < pairs, K, P, S)
-    sums = sums.reshape(S.groups, S.split, 32, WIDTH).permute(1, 0, 2, 3).reshape(S.split, 32 * S.groups, WIDTH)
-    sums = add_parts(sums, P.gated)
-    pair = gl.arange(0, WIDTH, gl.SliceLayout(0, sums.type.layout))
+    factor = load_factors(factors, expert, SPEC)
+    _, _, lane = axes(W, 64, BLOCK_N, _x_layout(W))
+    token = first + lane if row_to_token is None else gl.load(row_to_token + first + lane, lane < pairs, 0)
+    acc = _mainloop(prefetched, x + token.to(gl.int64) * x_stride_8 * 8, lane < pairs, K, SPEC, CFG)
+    acc = (
+        acc.reshape(CFG.groups, CFG.split_k, 32, BLOCK_N)
+        .permute(1, 0, 2, 3)
+        .reshape(CFG.split_k, 32 * CFG.groups, BLOCK_N)
+    )
+    acc = reduce_split_k(acc, SPEC.gated)
+    pair = gl.arange(0, BLOCK_N, gl.SliceLayout(0, acc.type.layout))
     weight = None if input_weights is None else gl.load(input_weights + first + pair, pair < pairs, 0.0)
-    values = finish(sums, factor, weight, bias, expert * ROWS + gl.program_id(0) * sums.shape[0], P)
-    column, place = _outputs(values, P)
-    gl.store(out + (first + place) * (ROWS // P.matrices) + column, values, place < pairs)
+    values = epilogue(acc, factor, weight, bias, expert * M + gl.program_id(0) * acc.shape[0], SPEC)
+    column, sorted_row = _outputs(values, SPEC)
+    gl.store(out + (first + sorted_row) * (M // SPEC.matrices) + column, values, sorted_row < pairs)
 
 
 @gluon.jit
 def linear_gemv(
     x: gl.tensor, weights: gl.tensor, factors: gl.tensor, bias: gl.tensor, input_factors: gl.tensor, out: gl.tensor,
     tokens: gl.tensor, N: gl.tensor, x_stride_8: gl.tensor, group_stride_8: gl.tensor,
-    ROWS: gl.constexpr, K: gl.constexpr, P: gl.constexpr, S: gl.constexpr, CHAINED: gl.constexpr,
+    M: gl.constexpr, K: gl.constexpr, SPEC: gl.constexpr, CFG: gl.constexpr, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
     """x [T, G, K] to out [T, G, N], on a grid of rows by tiles of tokens by groups. `input_factors` is [G, T]."""
     W: gl.constexpr = gl.num_warps()
-    first, group = gl.program_id(1) * S.width, gl.program_id(2)
+    first, group = gl.program_id(1) * CFG.width, gl.program_id(2)
     if input_factors is None:
-        chain.wait(CHAINED, LAST=True)
-    stream = _first_weights(weights, _warps() * 0 + group, _warps() >= 0, ROWS, K, P, S)
-    factor = load_factors(factors, group, P)
+        pdl.wait(CHAINED, LAST=True)
+    prefetched = _prefetch_weights(weights, _warps() * 0 + group, _warps() >= 0, M, K, SPEC, CFG)
+    factor = load_factors(factors, group, SPEC)
     if input_factors is not None:
-        chain.wait(CHAINED, LAST=True)
-    _, _, lane = axes(W, 64, S.width, _x_layout(W))
+        pdl.wait(CHAINED, LAST=True)
+    _, _, lane = axes(W, 64, CFG.width, _x_layout(W))
     x_rows = x + ((first + lane).to(gl.int64) * x_stride_8 + group.to(gl.int64) * group_stride_8) * 8
-    sums = add_parts(_multiply(stream, x_rows, lane < tokens - first, K, P, S))
-    token = first + gl.arange(0, S.width, gl.SliceLayout(0, sums.type.layout))
+    acc = reduce_split_k(_mainloop(prefetched, x_rows, lane < tokens - first, K, SPEC, CFG))
+    token = first + gl.arange(0, CFG.width, gl.SliceLayout(0, acc.type.layout))
     weight = None if input_factors is None else gl.load(input_factors + group * tokens + token, token < tokens, 0.0)
-    values = finish(sums, factor, weight, bias, group * ROWS + gl.program_id(0) * 16 * S.tiles, P)
-    column, place = _outputs(values, P)
-    live = (place < tokens - first) & (column < N)
-    gl.store(out + ((first + place) * gl.num_programs(2) + group) * N + column, values, live)
+    values = epilogue(acc, factor, weight, bias, group * M + gl.program_id(0) * 16 * CFG.m_tiles, SPEC)
+    column, sorted_row = _outputs(values, SPEC)
+    live = (sorted_row < tokens - first) & (column < N)
+    gl.store(out + ((first + sorted_row) * gl.num_programs(2) + group) * N + column, values, live)

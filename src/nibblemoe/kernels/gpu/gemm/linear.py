@@ -1,7 +1,7 @@
-"""A linear layer on the GPU. It is a down product whose experts are its groups, so nothing is sorted or combined.
+"""A linear layer on the GPU. It is a down GEMM whose experts are its groups, so nothing is sorted or combined.
 
 few tokens    one streaming launch, after one that rounds x for w4a4
-more          a launch that lays x out and lists its tiles, then the large-batch product
+more          a launch that lays x out and lists its tiles, then the large-batch GEMM
 """
 
 from collections.abc import Iterator
@@ -9,13 +9,13 @@ from collections.abc import Iterator
 import torch
 
 from nibblemoe.kernels.gpu.gemm import gemv
-from nibblemoe.kernels.gpu.gemm.common import Product
-from nibblemoe.kernels.gpu.gemm.dispatch import Input, Side, allocate_input, product_launch
-from nibblemoe.kernels.gpu.quant.inputs import group_rows
+from nibblemoe.kernels.gpu.gemm.common import GemmSpec
+from nibblemoe.kernels.gpu.gemm.dispatch import Gemm, Input, allocate_input, gemm_launch
+from nibblemoe.kernels.gpu.quant.inputs import prepare_groups
 from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch, aligned, launcher
 from nibblemoe.kernels.layouts.records import padded
 from nibblemoe.kernels.spec import LinearSpec, Packed
-from nibblemoe.kernels.tuning import fp4 as plans
+from nibblemoe.kernels.tuning import fp4 as tuning
 
 
 def run_linear(layer: LinearSpec, x: torch.Tensor, packed: Packed) -> torch.Tensor:
@@ -26,7 +26,7 @@ def run_linear(layer: LinearSpec, x: torch.Tensor, packed: Packed) -> torch.Tens
             return run_linear(layer, x, packed)
     device, out = launcher(index), x.new_empty((len(x), layer.groups, layer.rows))
     for rows, target in _parts(layer, aligned(x), out):
-        plan = plans.linear(layer, len(rows), *device.gpu, x.dtype == torch.float16)
+        plan = tuning.linear(layer, len(rows), *device.gpu, x.dtype == torch.float16)
         listed, result = launches(device.gpu, layer, rows, packed, target, plan)
         device.run(listed)
         if result is not target:
@@ -35,7 +35,7 @@ def run_linear(layer: LinearSpec, x: torch.Tensor, packed: Packed) -> torch.Tens
 
 
 def _parts(layer: LinearSpec, x: torch.Tensor, out: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    most = plans.linear_tokens_at_once(layer)
+    most = tuning.linear_tokens_at_once(layer)
     if len(x) > most:
         yield from zip(x.split(most), out.split(most), strict=True)
     elif len(x):
@@ -43,35 +43,40 @@ def _parts(layer: LinearSpec, x: torch.Tensor, out: torch.Tensor) -> Iterator[tu
 
 
 def launches(
-    gpu: Gpu, layer: LinearSpec, x: torch.Tensor, packed: Packed, out: torch.Tensor, plan: plans.Stream | plans.Tiled
+    gpu: Gpu,
+    layer: LinearSpec,
+    x: torch.Tensor,
+    packed: Packed,
+    out: torch.Tensor,
+    plan: tuning.GemvConfig | tuning.Tiled,
 ) -> tuple[list[Launch], torch.Tensor]:
     """The launches, and where they leave the result: in `out` if they can write its shape."""
-    side = Side(Product(layer.geometry.format.block, layer.wide, False, None), padded(layer.rows), layer.columns)
+    gemm = Gemm(GemmSpec(layer.geometry.format.block, layer.full_range, False, None), padded(layer.rows), layer.columns)
     tokens, groups = x.shape[:2]
-    if isinstance(plan, plans.Stream):
+    if isinstance(plan, tuning.GemvConfig):
         listed, factors = [], None
         if layer.precision == "w4a4":
-            first, given = _lay_out(gpu, layer, side, x, packed, None, None, 1)
+            first, given = _lay_out(gpu, layer, gemm, x, packed, None, None, 1)
             listed, factors, x = [first], given.weights, given.rows.unflatten(0, (groups, tokens)).transpose(0, 1)
-        grid = side.rows // (16 * plan.tiles), -(-tokens // plan.width), groups
+        grid = gemm.rows // (16 * plan.m_tiles), -(-tokens // plan.width), groups
         arguments = x, *packed[:3], factors, out, tokens, layer.rows, x.stride(0) // 8, x.stride(1) // 8
-        constants = side.rows, layer.columns, side.product, plan, gpu.chained
-        return [*listed, Launch(gemv.linear_gemv, grid, plan.split, arguments, constants, unaligned=("out",))], out
+        constants = gemm.rows, layer.columns, gemm.spec, plan, gpu.chained
+        return [*listed, Launch(gemv.linear_gemv, grid, plan.split_k, arguments, constants, unaligned=("out",))], out
     kernel, width = plan
     tiles = x.new_empty(groups * -(-tokens // width), dtype=torch.int64)
-    first, given = _lay_out(gpu, layer, side, x, packed, kernel, tiles, width)
-    direct = groups == 1 and side.rows == layer.rows
-    rows = out.view(tokens, -1) if direct else x.new_empty((groups * tokens, side.rows))
+    first, given = _lay_out(gpu, layer, gemm, x, packed, kernel, tiles, width)
+    direct = groups == 1 and gemm.rows == layer.rows
+    rows = out.view(tokens, -1) if direct else x.new_empty((groups * tokens, gemm.rows))
     result = out if direct else rows.view(groups, tokens, -1).transpose(0, 1)[..., : layer.rows]
-    return [first, product_launch(gpu, side, packed, given, tiles, rows, kernel)], result
+    return [first, gemm_launch(gpu, gemm, packed, given, tiles, rows, kernel)], result
 
 
 def _lay_out(
-    gpu: Gpu, layer: LinearSpec, side: Side, x: torch.Tensor, packed: Packed,
-    kernel: plans.Wgmma | plans.Mma | plans.Native | None, tiles: torch.Tensor | None, width: int,
+    gpu: Gpu, layer: LinearSpec, gemm: Gemm, x: torch.Tensor, packed: Packed,
+    kernel: tuning.Sorted | None, tiles: torch.Tensor | None, width: int,
 ) -> tuple[Launch, Input]:  # fmt: skip
     tokens, groups = x.shape[:2]
-    form, given = allocate_input(x, groups * tokens, side, kernel, rounds=layer.precision == "w4a4")
+    form, given = allocate_input(x, groups * tokens, gemm, kernel, rounds=layer.precision == "w4a4")
     outputs = given.rows, given.scales, given.weights, tiles
     arguments = x, packed.input_scales, *outputs, x.stride(0) // 8, x.stride(1) // 8, width
-    return Launch(group_rows, (tokens, groups, 1), form.warps, arguments, (form, gpu.chained)), given
+    return Launch(prepare_groups, (tokens, groups, 1), form.warps, arguments, (form, gpu.chained)), given

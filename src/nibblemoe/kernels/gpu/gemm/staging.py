@@ -1,15 +1,15 @@
 """What the large-batch kernels share: weights and tokens pass through shared memory, and four warps compute 128 rows.
 
-Warp w takes record w of each step, so it holds two tiles of sums, and writes its results straight from registers.
+Warp w takes record w of each step, so it holds two accumulators, and stores its results straight from registers.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from nibblemoe.kernels.gpu.gemm.common import CODE_WORDS, finish
-from nibblemoe.kernels.gpu.gemm.dequant import decode
-from nibblemoe.kernels.gpu.gemm.dequant_fp8 import decode_fp8
+from nibblemoe.kernels.gpu.gemm.common import CODE_WORDS, epilogue
+from nibblemoe.kernels.gpu.gemm.dequant import dequantize
+from nibblemoe.kernels.gpu.gemm.dequant_fp8 import dequantize_fp8
 from nibblemoe.kernels.gpu.runtime.primitives import axes, opaque
 
 copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
@@ -30,15 +30,15 @@ def token_shared_layout(dtype: gl.dtype) -> gl.NVMMASharedLayout:
 
 
 @gluon.constexpr_function
-def operand_layout(index: int, sums: gl.NVMMADistributedLayout, dtype: gl.dtype) -> gl.DotOperandLayout:
-    return gl.DotOperandLayout(index, sums, 32 // dtype.primitive_bitwidth)
+def operand_layout(index: int, acc: gl.NVMMADistributedLayout, dtype: gl.dtype) -> gl.DotOperandLayout:
+    return gl.DotOperandLayout(index, acc, 32 // dtype.primitive_bitwidth)
 
 
 @gluon.jit
-def allocate_records(STAGES: gl.constexpr, GROUPS: gl.constexpr, P: gl.constexpr) -> gl.tuple:
+def allocate_records(STAGES: gl.constexpr, GROUPS: gl.constexpr, SPEC: gl.constexpr) -> gl.tuple:
     return (
         gl.allocate_shared_memory(gl.int32, [STAGES, GROUPS, CODE_WORDS], PLAIN),
-        gl.allocate_shared_memory(gl.int32, [STAGES, GROUPS, 32 // P.lanes_per_scale], PLAIN),
+        gl.allocate_shared_memory(gl.int32, [STAGES, GROUPS, 32 // SPEC.lanes_per_scale], PLAIN),
     )
 
 
@@ -51,28 +51,30 @@ def _scale_copy_layout(groups: int, words: int) -> gl.BlockedLayout:
 @gluon.jit
 def locate_records(
     weights: gl.tensor, expert: gl.tensor, first: gl.tensor, groups: gl.tensor, steps: gl.tensor,
-    GROUPS: gl.constexpr, P: gl.constexpr,
+    GROUPS: gl.constexpr, SPEC: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """Where row groups `first` and on start. The last group of a matrix stands in for those after it."""
-    WORDS: gl.constexpr = 32 // P.lanes_per_scale
+    WORDS: gl.constexpr = 32 // SPEC.lanes_per_scale
     group, word = axes(GROUPS, CODE_WORDS, _WORDS)
     scale_group, scale = axes(GROUPS, WORDS, _scale_copy_layout(GROUPS, WORDS))
-    base = weights + (expert * groups + first).to(gl.int64) * steps * P.record
-    codes = base + gl.minimum(group, groups - 1 - first) * steps * P.record + word
-    return codes, base + gl.minimum(scale_group, groups - 1 - first) * steps * P.record + CODE_WORDS + scale
+    base = weights + (expert * groups + first).to(gl.int64) * steps * SPEC.record
+    codes = base + gl.minimum(group, groups - 1 - first) * steps * SPEC.record + word
+    return codes, base + gl.minimum(scale_group, groups - 1 - first) * steps * SPEC.record + CODE_WORDS + scale
 
 
 @gluon.jit
-def copy_records(buffers: gl.tuple, stage: gl.tensor, located: gl.tuple, step: gl.tensor, P: gl.constexpr) -> None:
-    copy_async(buffers[0].index(stage), located[0] + step.to(gl.int64) * P.record)
-    copy_async(buffers[1].index(stage), located[1] + step.to(gl.int64) * P.record)
+def copy_records(buffers: gl.tuple, stage: gl.tensor, located: gl.tuple, step: gl.tensor, SPEC: gl.constexpr) -> None:
+    copy_async(buffers[0].index(stage), located[0] + step.to(gl.int64) * SPEC.record)
+    copy_async(buffers[1].index(stage), located[1] + step.to(gl.int64) * SPEC.record)
 
 
 @gluon.jit
-def load_records(codes: gl.shared_memory_descriptor, scales: gl.shared_memory_descriptor, P: gl.constexpr) -> gl.tuple:
+def load_records(
+    codes: gl.shared_memory_descriptor, scales: gl.shared_memory_descriptor, SPEC: gl.constexpr
+) -> gl.tuple:
     """Four records in shared memory to each warp's two tiles of words, and its scale words."""
     first, second = gl.split(codes.load(_WORDS).reshape(4, 2, 128).permute(0, 2, 1))
-    SHARE: gl.constexpr = P.lanes_per_scale
+    SHARE: gl.constexpr = SPEC.lanes_per_scale
     lanes: gl.constexpr = gl.BlockedLayout([1, 1, 1], [1, 32 // SHARE, SHARE], [4, 1, 1], [2, 1, 0])
     words = scales.load(gl.SliceLayout(2, lanes))[:, :, None]
     return first, second, words.broadcast_to(4, 32 // SHARE, SHARE).reshape(4, 32)
@@ -80,13 +82,18 @@ def load_records(codes: gl.shared_memory_descriptor, scales: gl.shared_memory_de
 
 @gluon.jit
 def operand(
-    records: gl.tuple, table: gl.tensor, TILE: gl.constexpr, dtype: gl.constexpr, layout: gl.constexpr, P: gl.constexpr
+    records: gl.tuple,
+    table: gl.tensor,
+    TILE: gl.constexpr,
+    dtype: gl.constexpr,
+    layout: gl.constexpr,
+    SPEC: gl.constexpr,
 ) -> gl.tensor:
-    """One tile of each warp as the A operand [64, 64] of a product whose sums have `layout`."""
+    """One tile of each warp as the A operand [64, 64] of a GEMM whose accumulators have `layout`."""
     if dtype == gl.float8e4nv:
-        a = decode_fp8(records[TILE], records[2], table, TILE)
+        a = dequantize_fp8(records[TILE], records[2], table, TILE)
     else:
-        a = decode(records[TILE], records[2], TILE, dtype, P).reshape(4, 8, 4, 2, 8, 2)
+        a = dequantize(records[TILE], records[2], TILE, dtype, SPEC).reshape(4, 8, 4, 2, 8, 2)
     a = a.permute(0, 3, 1, 4, 2, 5).reshape(64, 64)
     return gl.convert_layout(a, operand_layout(0, layout, dtype), assert_trivial=True)
 
@@ -101,29 +108,29 @@ def _output_layout(pairs: int, each: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def store_sums(
-    sums0: gl.tensor, sums1: gl.tensor, target: gl.tuple, factors: gl.tuple, expert: gl.tensor, group: gl.tensor,
-    first: gl.tensor, pairs: gl.tensor, P: gl.constexpr,
+def store_tile(
+    acc0: gl.tensor, acc1: gl.tensor, target: gl.tuple, factors: gl.tuple, expert: gl.tensor, group: gl.tensor,
+    first: gl.tensor, pairs: gl.tensor, SPEC: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Finish the sums [64, width] of both tiles of row groups `group` and on, for `pairs` places from `first`."""
+    """The epilogue of both accumulators [64, BLOCK_N] of row groups `group` and on, for `pairs` rows from `first`."""
     out, bias, input_weights, groups = target
-    WIDTH: gl.constexpr = sums0.shape[1]
-    EACH: gl.constexpr = 4 // P.matrices
-    sums = gl.join(sums0, sums1).reshape(4, 16, WIDTH, 2).permute(0, 3, 1, 2).reshape(128, WIDTH)
-    pair = gl.arange(0, WIDTH, gl.SliceLayout(0, sums.type.layout))
+    BLOCK_N: gl.constexpr = acc0.shape[1]
+    EACH: gl.constexpr = 4 // SPEC.matrices
+    acc = gl.join(acc0, acc1).reshape(4, 16, BLOCK_N, 2).permute(0, 3, 1, 2).reshape(128, BLOCK_N)
+    pair = gl.arange(0, BLOCK_N, gl.SliceLayout(0, acc.type.layout))
     if input_weights is None:
         weight = None
     else:
         weight = gl.load(input_weights + (first + (pair & 6)) + (pair & -7), (pair & -7) < pairs - (pair & 6), 0.0)
-    warp = gl.arange(0, 128, gl.SliceLayout(1, sums.type.layout)) // 32
+    warp = gl.arange(0, 128, gl.SliceLayout(1, acc.type.layout)) // 32
     first_row = (expert * groups + gl.minimum(group, groups - 1 - warp)) * 32  # rows past the end are not stored
-    values = finish(sums, factors, weight, bias, first_row, P).to(out.dtype.element_ty)
-    values = values.reshape(4, EACH, 8, WIDTH).permute(3, 0, 2, 1).reshape(WIDTH, 32 * EACH)
-    values = gl.convert_layout(values, _output_layout(WIDTH, EACH), assert_trivial=True)
-    place, column = axes(WIDTH, 32 * EACH, _output_layout(WIDTH, EACH))
-    # A place is split into its lane's part and a constant, so that no place or offset needs a register of its own.
+    values = epilogue(acc, factors, weight, bias, first_row, SPEC).to(out.dtype.element_ty)
+    values = values.reshape(4, EACH, 8, BLOCK_N).permute(3, 0, 2, 1).reshape(BLOCK_N, 32 * EACH)
+    values = gl.convert_layout(values, _output_layout(BLOCK_N, EACH), assert_trivial=True)
+    sorted_row, column = axes(BLOCK_N, 32 * EACH, _output_layout(BLOCK_N, EACH))
+    # A row is split into its lane's part and a constant, so that no row or offset needs a register of its own.
     stride = opaque(groups) * (8 * EACH)
     column += group * (8 * EACH)
-    left = gl.where(column < stride, pairs - (place & 6), 0)
-    lane_rows = out + ((first + (place & 6)) * stride + column)
-    gl.store(lane_rows + (place & -7).to(gl.int64) * stride.to(gl.int64), values, (place & -7) < left)
+    left = gl.where(column < stride, pairs - (sorted_row & 6), 0)
+    lane_rows = out + ((first + (sorted_row & 6)) * stride + column)
+    gl.store(lane_rows + (sorted_row & -7).to(gl.int64) * stride.to(gl.int64), values, (sorted_row & -7) < left)

@@ -11,14 +11,14 @@ from triton.experimental.gluon import language as gl
 
 from nibblemoe.formats.swizzle import padded_rows
 from nibblemoe.kernels.gpu.gemm.common import mma
-from nibblemoe.kernels.gpu.gemm.gemv import add_parts, axes, sums_layout
+from nibblemoe.kernels.gpu.gemm.gemv import acc_layout, axes, reduce_split_k
 from nibblemoe.kernels.gpu.quant.swizzle import swizzled_offset
-from nibblemoe.kernels.gpu.runtime import pdl as chain
-from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch, dense, run
+from nibblemoe.kernels.gpu.runtime import pdl
+from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch, contiguous, run
 from nibblemoe.kernels.gpu.runtime.primitives import opaque
-from nibblemoe.kernels.tuning.fp4 import canonical_stream
+from nibblemoe.kernels.tuning.fp4 import swizzled_gemv
 
-# Decoded values are 2^-7 of the true ones: a code lands 2^-126 too small, and 448 * 2^119 is the most that fits.
+# Dequantised values are 2^-7 of the true ones: a code lands 2^-126 too small, and 448 * 2^119 is the most that fits.
 _GAIN = gl.constexpr(128.0)
 
 # The two E4M3 bytes of $2 that selector $3 picks, each as a pair of equal bfloat16 values times 2^119. NaN stays NaN.
@@ -61,19 +61,19 @@ def _rows(index: gl.tensor, rows: gl.tuple, WEIGHTS: gl.constexpr) -> gl.tuple:
 @gluon.jit
 def _load_fp4(
     codes: gl.tensor, scales: gl.tensor, rows: gl.tuple, step: gl.tensor,
-    R: gl.constexpr, K: gl.constexpr, S: gl.constexpr,
+    R: gl.constexpr, K: gl.constexpr, CFG: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """Each warp's steps of R rows: words of codes, words of scales, and which bytes of those are the lane's."""
-    WHOLE: gl.constexpr = K % (128 * S.split * S.depth) == 0
-    warp, index, word = axes(S.split, R, 16 * S.depth, _lanes(S.split, 4))
+    WHOLE: gl.constexpr = K % (128 * CFG.split_k * CFG.k_steps) == 0
+    warp, index, word = axes(CFG.split_k, R, 16 * CFG.k_steps, _lanes(CFG.split_k, 4))
     row, live = _rows(index, rows, R > 8)
-    word += warp * (16 * S.depth)
+    word += warp * (16 * CFG.k_steps)
     codes += rows[0].to(gl.int64) * (K // 8) + (row * (K // 8) + word)
     live = live if WHOLE else live & (word < K // 8 - 16 * step)
     words = gl.load(codes + 16 * step, live, 0, eviction_policy="evict_first" if R > 8 else "")
-    warp, index, lane = axes(S.split, R, 4 * S.depth, _lanes(S.split, 1))
+    warp, index, lane = axes(CFG.split_k, R, 4 * CFG.k_steps, _lanes(CFG.split_k, 1))
     row, live = _rows(index, rows, R > 8)
-    block, left = warp * (8 * S.depth) + 2 * lane, K // 16 - 8 * step
+    block, left = warp * (8 * CFG.k_steps) + 2 * lane, K // 16 - 8 * step
     scales += swizzled_offset(rows[0], 0, K // 16) // 4 + (row % 32 * 4 + row // 32 + block // 4 * 128)
     found = gl.load(scales + 256 * step, live if WHOLE else live & (block < left), 0)
     second = block % 4 + 1
@@ -83,7 +83,7 @@ def _load_fp4(
 
 
 @gluon.jit
-def _decode(loaded: gl.tuple) -> gl.tensor:
+def _dequantize(loaded: gl.tuple) -> gl.tensor:
     """To [W, R, steps, t, half, word, j, b]: code j + 4 b of word 2 half + word of the lane's four."""
     words, found, selector = loaded
     first, second = gl.inline_asm_elementwise(_SCALES, "=r,=r,r,r", [found, selector], (gl.int32, gl.int32), True, 1)
@@ -101,15 +101,15 @@ def _decode(loaded: gl.tuple) -> gl.tensor:
 
 @gluon.jit
 def _load_x(
-    x: gl.tensor, x_scales: gl.tensor, rows: gl.tuple, step: gl.tensor, K: gl.constexpr, S: gl.constexpr
+    x: gl.tensor, x_scales: gl.tensor, rows: gl.tuple, step: gl.tensor, K: gl.constexpr, CFG: gl.constexpr
 ) -> gl.tuple:
     if x_scales is not None:
-        return _load_fp4(x, x_scales, rows, step, 8, K, S)
+        return _load_fp4(x, x_scales, rows, step, 8, K, CFG)
     else:
-        warp, index, column = axes(S.split, 8, 128 * S.depth, _lanes(S.split, 32))
+        warp, index, column = axes(CFG.split_k, 8, 128 * CFG.k_steps, _lanes(CFG.split_k, 32))
         row, live = _rows(index, rows, False)
-        column += warp * (128 * S.depth)
-        live = live if K % (128 * S.split * S.depth) == 0 else live & (column < K - 128 * step)
+        column += warp * (128 * CFG.k_steps)
+        live = live if K % (128 * CFG.split_k * CFG.k_steps) == 0 else live & (column < K - 128 * step)
         return (gl.load(x + rows[0].to(gl.int64) * K + (row * K + column) + 128 * step, live, 0.0),)
 
 
@@ -119,11 +119,11 @@ def _operand(values: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
     values = values.permute(0, 1, 2, 4, 3, 5, 6, 7).reshape(W, values.shape[1], 128 * values.shape[2])
     if INDEX == 1:
         values = values.permute(0, 2, 1)
-    return gl.convert_layout(values, gl.DotOperandLayout(INDEX, sums_layout(W), 16), assert_trivial=True)
+    return gl.convert_layout(values, gl.DotOperandLayout(INDEX, acc_layout(W), 16), assert_trivial=True)
 
 
 @gluon.jit
-def _multiply(weights: gl.tuple, x: gl.tuple, sums: gl.tensor, positive: gl.tensor) -> gl.tensor:
+def _multiply(weights: gl.tuple, x: gl.tuple, acc: gl.tensor, positive: gl.tensor) -> gl.tensor:
     """Behind a branch that is always taken. Else ptxas, to save registers, delays the loads before it into it."""
     if opaque(positive) > 0:
         if len(x) == 1:
@@ -131,27 +131,27 @@ def _multiply(weights: gl.tuple, x: gl.tuple, sums: gl.tensor, positive: gl.tens
                 x[0].reshape(x[0].shape[0], 8, x[0].shape[2] // 128, 4, 2, 2, 2, 4).permute(0, 1, 2, 3, 4, 5, 7, 6)
             )
         else:
-            columns = _decode(x)
-        sums = mma(_operand(_decode(weights), 0), _operand(columns, 1), sums)
-    return sums
+            columns = _dequantize(x)
+        acc = mma(_operand(_dequantize(weights), 0), _operand(columns, 1), acc)
+    return acc
 
 
 @gluon.jit
-def swizzled_gemv(
+def swizzled_gemv_kernel(
     x: gl.tensor, x_scales: gl.tensor, codes: gl.tensor, scales: gl.tensor, alphas: gl.tensor, ids: gl.tensor,
     out: gl.tensor, alpha: gl.tensor, alpha_stride: gl.tensor, code_stride: gl.tensor, scale_stride: gl.tensor,
     tokens: gl.tensor, experts: gl.tensor,
-    N: gl.constexpr, K: gl.constexpr, UNIT: gl.constexpr, S: gl.constexpr, CHAINED: gl.constexpr,
+    N: gl.constexpr, K: gl.constexpr, UNIT: gl.constexpr, CFG: gl.constexpr, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
     """A grid of tokens by rows by slots; without `ids`, a program takes eight tokens.
 
     Experts' strides are in UNITs of 32-bit words. The next steps load while these are multiplied.
     """
-    R: gl.constexpr = 16 * S.tiles
-    STRIDE: gl.constexpr = S.split * S.depth
+    R: gl.constexpr = 16 * CFG.m_tiles
+    STRIDE: gl.constexpr = CFG.split_k * CFG.k_steps
     first = gl.program_id(1) // 4 * (4 * R) + gl.program_id(1) % 4 * 8
     rows = first, 128 if N % 128 == 0 else N - first
-    chain.wait(CHAINED, LAST=True)
+    pdl.wait(CHAINED, LAST=True)
     if ids is None:
         place = 8 * gl.program_id(0)
         expert, live, x_rows = gl.to_tensor(0).to(gl.int64), True, (place, tokens - place)
@@ -159,20 +159,20 @@ def swizzled_gemv(
         place = gl.program_id(0) * gl.num_programs(2) + gl.program_id(2)
         expert = gl.load(ids + place).to(gl.int64)
         live, x_rows = (expert >= 0) & (expert < experts), (gl.program_id(0), 1)
-    columns = _load_x(x, x_scales, x_rows, 0, K, S)
-    sums = gl.zeros([gl.num_warps(), R, 8], gl.float32, sums_layout(S.split))
+    columns = _load_x(x, x_scales, x_rows, 0, K, CFG)
+    acc = gl.zeros([gl.num_warps(), R, 8], gl.float32, acc_layout(CFG.split_k))
     if live:
         codes += expert * code_stride * UNIT
         scales += expert * scale_stride * UNIT
-        weights = _load_fp4(codes, scales, rows, 0, R, K, S)
+        weights = _load_fp4(codes, scales, rows, 0, R, K, CFG)
         if alphas is not None:
             alpha = gl.load(alphas + expert * alpha_stride)
         for step in range(STRIDE, (K + 127) // 128, STRIDE):
-            following = _load_fp4(codes, scales, rows, step, R, K, S), _load_x(x, x_scales, x_rows, step, K, S)
-            sums = _multiply(weights, columns, sums, experts)
+            following = _load_fp4(codes, scales, rows, step, R, K, CFG), _load_x(x, x_scales, x_rows, step, K, CFG)
+            acc = _multiply(weights, columns, acc, experts)
             weights, columns = following
-        sums = _multiply(weights, columns, sums, experts)
-    values = add_parts(sums) * (_GAIN if x_scales is None else _GAIN * _GAIN)
+        acc = _multiply(weights, columns, acc, experts)
+    values = reduce_split_k(acc) * (_GAIN if x_scales is None else _GAIN * _GAIN)
     row, exists = _rows(gl.arange(0, R, gl.SliceLayout(1, values.type.layout))[:, None], rows, True)
     token = gl.arange(0, 8, gl.SliceLayout(0, values.type.layout))[None, :]
     out += (place + token).to(gl.int64) * N + (first + row)
@@ -187,7 +187,7 @@ def gemv(
         return
     if ids is None:
         codes, scales = codes[None], scales[None]
-    rows = (dense(x), None) if x_scales is None else (_words(dense(x)), _words(dense(x_scales)))
+    rows = (contiguous(x), None) if x_scales is None else (_words(contiguous(x)), _words(contiguous(x_scales)))
     target = out if out.is_contiguous() else out.new_empty(out.shape)
     run(gemv_launches, *rows, _words(codes), _words(scales), alpha, None if ids is None else ids.contiguous(), target)
     if target is not out:
@@ -197,8 +197,8 @@ def gemv(
 def _words(stack: torch.Tensor) -> torch.Tensor:
     """Bytes as int32. Only the first axis may have a stride of its own, and anything else is copied."""
     if not stack.is_contiguous() and (stack.stride(0) % 4 or not stack[0].is_contiguous()):
-        stack = dense(stack)
-    return (dense(stack) if stack.data_ptr() % 4 else stack).view(torch.int32)
+        stack = contiguous(stack)
+    return (contiguous(stack) if stack.data_ptr() % 4 else stack).view(torch.int32)
 
 
 def gemv_launches(
@@ -212,14 +212,14 @@ def gemv_launches(
     alphas = alpha if isinstance(alpha, torch.Tensor) else None
     factor = (alpha, 0) if alphas is None else (0.0, alphas.stride(0) if alphas.numel() > 1 else 0)
     sizes = strides[0] // unit, strides[1] // unit, tokens, experts
-    stream = canonical_stream(8 * words)
-    across = padded_rows(rows) // (16 * stream.tiles)
+    config = swizzled_gemv(8 * words)
+    across = padded_rows(rows) // (16 * config.m_tiles)
     launch = Launch(
-        swizzled_gemv,
+        swizzled_gemv_kernel,
         (-(-tokens // 8), across, 1) if ids is None else (tokens, across, ids.shape[1]),
-        stream.split,
+        config.split_k,
         (x, x_scales, codes, scales, alphas, ids, out, *factor, *sizes),
-        (rows, 8 * words, unit, stream, gpu.chained),
+        (rows, 8 * words, unit, config, gpu.chained),
         unaligned=("x_scales", "scales", "alphas", "out", *(() if unit == 4 else ("codes",))),
     )
     return [launch]

@@ -1,4 +1,4 @@
-"""The grouped product with 16-bit weights: out[r] = weight[e] @ x[r] for each row r of expert e.
+"""The grouped GEMM with 16-bit weights: out[r] = weight[e] @ x[r] for each row r of expert e.
 
 An expert's rows are cut into tiles, and its tiles into bands. A band's tiles run side by side, on one block of weight
 rows after another, so each block comes from memory once a band. Every tile's entry describes its whole band:
@@ -13,7 +13,7 @@ import triton.language as tl
 
 from nibblemoe.formats.activation import Activation
 from nibblemoe.kernels.gpu.elementwise.activation import gated
-from nibblemoe.kernels.gpu.runtime import pdl as chain
+from nibblemoe.kernels.gpu.runtime import pdl
 from nibblemoe.kernels.gpu.runtime.primitives import rising
 
 
@@ -46,103 +46,101 @@ def _load_bounds(offsets: tl.tensor, index: tl.tensor, experts: tl.tensor, rows:
 @triton.jit
 def list_tiles(
     offsets: tl.tensor, tiles: tl.tensor, rows: tl.tensor, capacity: tl.tensor, longest_band: tl.tensor,
-    BINS: tl.constexpr, HEIGHT: tl.constexpr, ZERO_REST: tl.constexpr, CHAINED: tl.constexpr,
+    BINS: tl.constexpr, BLOCK_M: tl.constexpr, ZERO_REST: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for the rows before all experts', one for each expert, and one for the rest and the spare tiles."""
     own, experts, group = tl.program_id(0), tl.num_programs(0) - 2, tl.arange(0, BINS)
-    chain.wait(CHAINED)
+    pdl.wait(CHAINED)
     starts = _load_bounds(offsets, group - 1, experts, rows)
     sizes = _load_bounds(offsets, group, experts, rows) - starts
     if not ZERO_REST:
         sizes = tl.where((group > 0) & (group <= experts), sizes, 0)
     start, size = tl.sum(tl.where(group == own, starts, 0), 0), tl.sum(tl.where(group == own, sizes, 0), 0)
-    before = tl.sum(tl.where(group < own, tl.cdiv(sizes, HEIGHT), 0), 0)
-    count = tl.where(own > experts, capacity - before, tl.cdiv(size, HEIGHT))
-    used = tl.maximum(tl.cdiv(size, HEIGHT), 1)
+    before = tl.sum(tl.where(group < own, tl.cdiv(sizes, BLOCK_M), 0), 0)
+    count = tl.where(own > experts, capacity - before, tl.cdiv(size, BLOCK_M))
+    used = tl.maximum(tl.cdiv(size, BLOCK_M), 1)
     length = tl.cdiv(used, tl.cdiv(used, longest_band))
     for first in range(0, count, 32):
         tile = first + tl.arange(0, 32)
         entry, head = tiles + 4 * (before + tile), tile // length * length
-        band_rows = tl.where(tile < used, tl.minimum(size - head * HEIGHT, length * HEIGHT), 0)
+        band_rows = tl.where(tile < used, tl.minimum(size - head * BLOCK_M, length * BLOCK_M), 0)
         tl.store(entry, tl.where(own > experts, -1, own - 1), tile < count)
-        tl.store(entry + 1, start + head * HEIGHT, tile < count)
+        tl.store(entry + 1, start + head * BLOCK_M, tile < count)
         tl.store(entry + 2, band_rows, tile < count)
         tl.store(entry + 3, before + head, tile < count)
 
 
 @triton.jit
-def find_work(tiles: tl.tensor, item: tl.tensor, BLOCKS: tl.constexpr, HEIGHT: tl.constexpr) -> tuple:
+def find_work(tiles: tl.tensor, item: tl.tensor, BLOCKS: tl.constexpr, BLOCK_M: tl.constexpr) -> tuple:
     """An item's expert, first row, number of rows and block of columns. A spare item has no rows."""
     entry = tiles + 4 * (item // BLOCKS)
     expert, first, rows, head = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
-    place, length = item - head * BLOCKS, tl.maximum((rows + HEIGHT - 1) // HEIGHT, 1)
-    skipped = place % length * HEIGHT
-    return expert, first + skipped, tl.minimum(rows - skipped, HEIGHT), place // length
+    place, length = item - head * BLOCKS, tl.maximum((rows + BLOCK_M - 1) // BLOCK_M, 1)
+    skipped = place % length * BLOCK_M
+    return expert, first + skipped, tl.minimum(rows - skipped, BLOCK_M), place // length
 
 
 @triton.jit
-def _multiply(
+def _mainloop(
     x: tl.tensor, wanted: tl.tensor, weight: tl.tensor, expert: tl.tensor, block: tl.tensor,
     W: tl.constexpr, TILE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The `wanted` rows at x [height, 1] to sums [height, columns], the gate's first."""
-    COLUMNS: tl.constexpr = TILE.columns
-    PART: tl.constexpr = COLUMNS // W.parts
+    """The `wanted` rows at x [block_m, 1] to accumulators [block_m, columns], the gate's first."""
+    BLOCK_N: tl.constexpr = TILE.block_n
+    PART: tl.constexpr = BLOCK_N // W.parts
     SWAP: tl.constexpr = x.shape[0] < 64  # wgmma's A operand has 64 rows, so the weights take that side
-    index, depth = tl.arange(0, COLUMNS)[:, None], tl.arange(0, TILE.depth)[None, :]
+    index, k = tl.arange(0, BLOCK_N)[:, None], tl.arange(0, TILE.block_k)[None, :]
     column = block * PART + index % PART
     inside = column < W.n if W.n % PART else True
     row = (column + index // PART * W.n).to(W.index_type)
-    weight += expert.to(tl.int64) * W.strides[0] + (row * W.strides[1] + depth.to(W.index_type) * W.strides[2])
-    x += depth
-    sums = tl.zeros([COLUMNS, x.shape[0]] if SWAP else [x.shape[0], COLUMNS], tl.float32)
-    for first in range(0, tl.where(expert >= 0, W.k, 0), TILE.depth):
-        live = depth < W.k - first if W.k % TILE.depth else True
+    weight += expert.to(tl.int64) * W.strides[0] + (row * W.strides[1] + k.to(W.index_type) * W.strides[2])
+    x += k
+    acc = tl.zeros([BLOCK_N, x.shape[0]] if SWAP else [x.shape[0], BLOCK_N], tl.float32)
+    for first in range(0, tl.where(expert >= 0, W.k, 0), TILE.block_k):
+        live = k < W.k - first if W.k % TILE.block_k else True
         a = tl.load(x + first, wanted & live, 0.0)
         b = tl.load(weight + tl.cast(first, W.index_type) * W.strides[2], live & inside, 0.0)
-        sums = tl.dot(b, a.T, sums) if SWAP else tl.dot(a, b.T, sums)
-    return sums.T if SWAP else sums
+        acc = tl.dot(b, a.T, acc) if SWAP else tl.dot(a, b.T, acc)
+    return acc.T if SWAP else acc
 
 
 @triton.jit
-def multiply_tiles(
+def grouped_gemm(
     x: tl.tensor, row_to_pair: tl.tensor, weight: tl.tensor, tiles: tl.tensor, out: tl.tensor,
     top_k: tl.tensor, x_stride: tl.tensor,
     W: tl.constexpr, TILE: tl.constexpr, UNIT: tl.constexpr, CHAINED: tl.constexpr, LAST: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `row_to_pair`, x holds tokens. There is a program for each tile and block of columns."""
-    PART: tl.constexpr = TILE.columns // W.parts
-    chain.wait(CHAINED, LAST)
-    expert, first, count, block = find_work(tiles, tl.program_id(0), (W.n + PART - 1) // PART, TILE.heights[-1])
-    for choice in tl.static_range(len(TILE.heights)):
-        if (count > (TILE.heights[choice - 1] if choice else 0)) & (count <= TILE.heights[choice]):
-            index = tl.arange(0, TILE.heights[choice])[:, None]
+    PART: tl.constexpr = TILE.block_n // W.parts
+    pdl.wait(CHAINED, LAST)
+    expert, first, count, block = find_work(tiles, tl.program_id(0), (W.n + PART - 1) // PART, TILE.block_ms[-1])
+    for choice in tl.static_range(len(TILE.block_ms)):
+        if (count > (TILE.block_ms[choice - 1] if choice else 0)) & (count <= TILE.block_ms[choice]):
+            index = tl.arange(0, TILE.block_ms[choice])[:, None]
             row, wanted = (first + index).to(tl.int64), index < count
             source = row if row_to_pair is None else (tl.load(row_to_pair + row, wanted, 0) // top_k).to(tl.int64)
-            sums = _multiply(x + source * x_stride * UNIT, wanted, weight, expert, block, W, TILE)
+            acc = _mainloop(x + source * x_stride * UNIT, wanted, weight, expert, block, W, TILE)
             if W.activation is not None:
-                gate, up = tl.split(sums.reshape(TILE.heights[choice], 2, PART).permute(0, 2, 1))
-                sums = gated(gate, up, tl.constexpr(W.activation))
+                gate, up = tl.split(acc.reshape(TILE.block_ms[choice], 2, PART).permute(0, 2, 1))
+                acc = gated(gate, up, tl.constexpr(W.activation))
             column = block * PART + tl.arange(0, PART)[None, :]
-            tl.store(out + row * W.n + column, sums, wanted & (column < W.n))
+            tl.store(out + row * W.n + column, acc, wanted & (column < W.n))
 
 
 @triton.jit
-def narrow_rows(
-    wide: tl.tensor, pair_to_row: tl.tensor, routing_weights: tl.tensor, out: tl.tensor, scaled_weights: tl.tensor,
+def rescale_to_fp16(
+    x: tl.tensor, pair_to_row: tl.tensor, routing_weights: tl.tensor, out: tl.tensor, scaled_weights: tl.tensor,
     I: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Float32 rows to float16, each scaled by a power of two to peak below 16. Its pair's weight undoes the scale."""
-    chain.wait(CHAINED)
+    pdl.wait(CHAINED)
     row = tl.load(pair_to_row + tl.program_id(0)).to(tl.int64)
     column = tl.arange(0, BLOCK)
     peak = tl.full([BLOCK], 2.0**-64, tl.float32)
     for first in range(0, I, BLOCK):
-        peak = tl.maximum(
-            peak, tl.abs(tl.load(wide + row * I + first + column, (row >= 0) & (first + column < I), 0.0))
-        )
+        peak = tl.maximum(peak, tl.abs(tl.load(x + row * I + first + column, (row >= 0) & (first + column < I), 0.0)))
     factor = (tl.max(peak, 0).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) * 0.125
     for first in range(0, I, BLOCK):
         live = (row >= 0) & (first + column < I)
-        tl.store(out + row * I + first + column, tl.load(wide + row * I + first + column, live) / factor, live)
+        tl.store(out + row * I + first + column, tl.load(x + row * I + first + column, live) / factor, live)
     tl.store(scaled_weights + tl.program_id(0), tl.load(routing_weights + tl.program_id(0)).to(tl.float32) * factor)

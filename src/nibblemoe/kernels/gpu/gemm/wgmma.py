@@ -1,13 +1,13 @@
-"""Many pairs an expert, on Hopper: weights are decoded into the register operand of wgmma.
+"""Many pairs an expert, on Hopper: weights are dequantised into the register operand of wgmma.
 
-One persistent program a multiprocessor works through items of 256 rows by one tile of pairs. Four warps copy each
-step's weights and tokens into a ring of shared memory. Two warpgroups multiply 128 rows each and are free to drift
-apart, so one's epilogue hides behind the other's products. The multiplying code exists once for each width of tile,
-and an item runs the narrowest that holds its pairs.
+The kernel is persistent and warp-specialised. A program works through items of 256 rows by one tile of pairs. The
+producer warpgroup copies each step's weights and tokens into a shared-memory pipeline. Two consumers multiply 128 rows
+each and are free to drift apart, so one's epilogue hides behind the other's mainloop. The mainloop exists once for each
+BLOCK_N, and an item runs the narrowest that holds its pairs.
 
-A warpgroup's second tile is decoded while the first one's wgmma runs. No wgmma is in flight across the loop's back
-edge, where ptxas would reuse its operand registers. An item's description comes through the ring with its first
-stage, so the multiplying warps never wait for global memory; an empty item ends the work.
+A consumer's second tile is dequantised while the first one's wgmma runs. No wgmma is in flight across the loop's back
+edge, where ptxas would reuse its operand registers. An item's description comes through the pipeline with its first
+stage, so the consumers never wait for global memory; an empty item ends the work.
 """
 
 from triton.experimental import gluon
@@ -24,19 +24,18 @@ from nibblemoe.kernels.gpu.gemm.staging import (
     locate_records,
     operand,
     operand_layout,
-    store_sums,
+    store_tile,
     token_copy_layout,
     token_shared_layout,
 )
-from nibblemoe.kernels.gpu.runtime import pdl as chain
-from nibblemoe.kernels.gpu.runtime import pipeline as ring
-from nibblemoe.kernels.gpu.runtime.primitives import axes, end_role, opaque
+from nibblemoe.kernels.gpu.runtime import pdl, pipeline
+from nibblemoe.kernels.gpu.runtime.primitives import axes, exit_warp, opaque
 from nibblemoe.kernels.gpu.runtime.tile_list import read_tile
 from nibblemoe.kernels.tuning.fp4 import Wgmma
 
 WARPS = 4  # in each of the three roles
 GROUPS = 8  # of 32 rows, in an item
-_REGISTERS = gl.constexpr(232)  # of a multiplying thread, which leaves a copying one 40
+_REGISTERS = gl.constexpr(232)  # of a consumer thread, which leaves a producer 40
 _RECIPROCAL = gl.constexpr("div.u64 $0, 1 << 40, $1; add.u64 $0, $0, 1;")  # as PTX, so that it runs once, and early
 
 
@@ -57,7 +56,7 @@ def _part_start(width: int, part: int) -> int:
 
 
 @gluon.constexpr_function
-def _sums_layout(width: int, part: int, dtype: gl.dtype) -> gl.NVMMADistributedLayout:
+def _acc_layout(width: int, part: int, dtype: gl.dtype) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _part_width(width, part), 256 // dtype.primitive_bitwidth])
 
 
@@ -98,82 +97,86 @@ def _token_rows(
 
 
 @gluon.jit
-def _copy(
-    buffers: gl.tuple, control: gl.tensor, work: gl.tuple, tiles: gl.tensor, capacity: gl.tensor, x: gl.tensor,
-    weights: gl.tensor, factors: gl.tensor, sources: gl.tensor, P: gl.constexpr, PLAN: gl.constexpr,
+def _producer(
+    buffers: gl.tuple, barriers: gl.tensor, work: gl.tuple, tiles: gl.tensor, capacity: gl.tensor, x: gl.tensor,
+    weights: gl.tensor, factors: gl.tensor, row_to_token: gl.tensor, SPEC: gl.constexpr, PLAN: gl.constexpr,
 ) -> None:  # fmt: skip
     groups, steps, _ = work
     CHUNKS: gl.constexpr = _widest(PLAN) // 32
-    cursor, turn = (gl.to_tensor(0), gl.to_tensor(0)), 0
+    state, turn = (gl.to_tensor(0), gl.to_tensor(0)), 0
     tile, group = _item(work, turn)
     expert, first, pairs = read_tile(tiles, tile, capacity)
     while pairs > 0:
-        located = locate_records(weights, expert, group, groups, steps, 8, P)
+        located = locate_records(weights, expert, group, groups, steps, 8, SPEC)
         pair, column = axes(32, 64, token_copy_layout(x.dtype.element_ty))
         offsets: gl.tuple = ()
         for chunk in gl.static_range(CHUNKS):
-            place = opaque(first + 32 * chunk) + pair
-            token = place if sources is None else gl.load(sources + place, pair < pairs - 32 * chunk, 0)
+            sorted_row = opaque(first + 32 * chunk) + pair
+            token = (
+                sorted_row if row_to_token is None else gl.load(row_to_token + sorted_row, pair < pairs - 32 * chunk, 0)
+            )
             offsets += (token * steps * 64 + column,)
-        ring.wait_until_free(control, cursor)
-        ring.announce(control, cursor, tiles + tile, pairs > 0, factors + expert * P.matrices, P.matrices)
+        pipeline.producer_acquire(barriers, state)
+        pipeline.announce(barriers, state, tiles + tile, pairs > 0, factors + expert * SPEC.matrices, SPEC.matrices)
         turn += 1
         tile, group = _item(work, turn)
         following = read_tile(tiles, tile, capacity)
         for step in range(steps):
             now, left = opaque(step), opaque(pairs) - pair
-            ring.wait_until_free(control, cursor)
-            copy_records(buffers, cursor[0], located, now, P)
+            pipeline.producer_acquire(barriers, state)
+            copy_records(buffers, state[0], located, now, SPEC)
             for chunk in gl.static_range(CHUNKS):
                 if chunk == 0 or pairs > 32 * chunk:
                     source = x + (offsets[chunk] + now * 64).to(gl.uint32)
-                    copy_async(_token_rows(buffers, cursor[0], 32 * chunk, 32), source, left > 32 * chunk)
-            ring.fill(control, cursor)
-            cursor = ring.advance(cursor, PLAN.stages)
+                    copy_async(_token_rows(buffers, state[0], 32 * chunk, 32), source, left > 32 * chunk)
+            pipeline.producer_commit(barriers, state)
+            state = pipeline.advance(state, PLAN.stages)
         expert, first, pairs = following
-    ring.wait_until_free(control, cursor)
-    ring.announce(control, cursor, tiles, pairs > 0, factors, P.matrices)
-    ring.fill(control, cursor)
+    pipeline.producer_acquire(barriers, state)
+    pipeline.announce(barriers, state, tiles, pairs > 0, factors, SPEC.matrices)
+    pipeline.producer_commit(barriers, state)
     async_copy.commit_group()
     async_copy.wait_group(0)
-    end_role()
+    exit_warp()
 
 
 @gluon.jit
-def _start(a: gl.tensor, buffers: gl.tuple, stage: gl.tensor, sums: gl.tuple, WIDTH: gl.constexpr) -> gl.tuple:
+def _issue_wgmma(a: gl.tensor, buffers: gl.tuple, stage: gl.tensor, acc: gl.tuple, BLOCK_N: gl.constexpr) -> gl.tuple:
     dtype: gl.constexpr = buffers[2].dtype
     running: gl.tuple = ()
-    for part in gl.static_range(_parts(WIDTH)):
-        tokens = _token_rows(buffers, stage, _part_start(WIDTH, part), _part_width(WIDTH, part)).permute((1, 0))
-        same = gl.convert_layout(a, operand_layout(0, _sums_layout(WIDTH, part, dtype), dtype), assert_trivial=True)
-        running += (hopper.warpgroup_mma(same, tokens, sums[part], is_async=True),)
+    for part in gl.static_range(_parts(BLOCK_N)):
+        tokens = _token_rows(buffers, stage, _part_start(BLOCK_N, part), _part_width(BLOCK_N, part)).permute((1, 0))
+        same = gl.convert_layout(a, operand_layout(0, _acc_layout(BLOCK_N, part, dtype), dtype), assert_trivial=True)
+        running += (hopper.warpgroup_mma(same, tokens, acc[part], is_async=True),)
     return running
 
 
 @gluon.jit
-def _records(buffers: gl.tuple, control: gl.tensor, cursor: gl.tuple, HALF: gl.constexpr, P: gl.constexpr) -> gl.tuple:
-    ring.wait_until_full(control, cursor)
-    codes, scales = buffers[0].index(cursor[0]), buffers[1].index(cursor[0])
-    return load_records(codes.slice(4 * HALF, 4), scales.slice(4 * HALF, 4), P)
+def _records(
+    buffers: gl.tuple, barriers: gl.tensor, state: gl.tuple, HALF: gl.constexpr, SPEC: gl.constexpr
+) -> gl.tuple:
+    pipeline.consumer_wait(barriers, state)
+    codes, scales = buffers[0].index(state[0]), buffers[1].index(state[0])
+    return load_records(codes.slice(4 * HALF, 4), scales.slice(4 * HALF, 4), SPEC)
 
 
 @gluon.jit
-def _multiply_step(
-    buffers: gl.tuple, control: gl.tensor, state: gl.tuple,
-    HALF: gl.constexpr, WIDTH: gl.constexpr, P: gl.constexpr, PLAN: gl.constexpr,
+def _mainloop_step(
+    buffers: gl.tuple, barriers: gl.tensor, carried: gl.tuple,
+    HALF: gl.constexpr, BLOCK_N: gl.constexpr, SPEC: gl.constexpr, PLAN: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """Add one stage to the sums. While the last wgmma drains, the next stage's weights load, of this item or not."""
-    cursor, records, sums0, sums1 = state
+    """Accumulate one stage. While the last wgmma drains, the next stage's weights load, of this item or not."""
+    state, records, acc0, acc1 = carried
     dtype: gl.constexpr = buffers[2].dtype
-    layout: gl.constexpr = _sums_layout(WIDTH, 0, dtype)
+    layout: gl.constexpr = _acc_layout(BLOCK_N, 0, dtype)
     hopper.fence_async_shared()  # cp.async wrote the tokens, and wgmma reads them through another proxy
-    sums0 = _start(operand(records, buffers[4], 0, dtype, layout, P), buffers, cursor[0], sums0, WIDTH)
-    sums1 = _start(operand(records, buffers[4], 1, dtype, layout, P), buffers, cursor[0], sums1, WIDTH)
-    following = ring.advance(cursor, PLAN.stages)
-    records = _records(buffers, control, following, HALF, P)
-    done = hopper.warpgroup_mma_wait(0, sums0 + sums1)
-    ring.release(control, cursor)
-    return following, records, done[: _parts(WIDTH)], done[_parts(WIDTH) :]
+    acc0 = _issue_wgmma(operand(records, buffers[4], 0, dtype, layout, SPEC), buffers, state[0], acc0, BLOCK_N)
+    acc1 = _issue_wgmma(operand(records, buffers[4], 1, dtype, layout, SPEC), buffers, state[0], acc1, BLOCK_N)
+    following = pipeline.advance(state, PLAN.stages)
+    records = _records(buffers, barriers, following, HALF, SPEC)
+    done = hopper.warpgroup_mma_wait(0, acc0 + acc1)
+    pipeline.consumer_release(barriers, state)
+    return following, records, done[: _parts(BLOCK_N)], done[_parts(BLOCK_N) :]
 
 
 @gluon.jit
@@ -185,92 +188,92 @@ def _halves(pieces: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def _store(
-    sums0: gl.tensor, sums1: gl.tensor, target: gl.tuple, factors: gl.tuple, place: gl.tuple, P: gl.constexpr
+def _epilogue(
+    acc0: gl.tensor, acc1: gl.tensor, target: gl.tuple, factors: gl.tuple, sorted_row: gl.tuple, SPEC: gl.constexpr
 ) -> None:
     """A long epilogue takes 16 pairs at a time, behind branches: ptxas would start all of it at once, and spill."""
-    expert, group, first, pairs = place
-    if P.long_epilogue:
-        pieces0, pieces1 = (sums0,), (sums1,)
+    expert, group, first, pairs = sorted_row
+    if SPEC.long_epilogue:
+        pieces0, pieces1 = (acc0,), (acc1,)
         for level in gl.static_range(3):
-            if sums0.shape[1] > 16 << level:
+            if acc0.shape[1] > 16 << level:
                 pieces0, pieces1 = _halves(pieces0), _halves(pieces1)
         for index in gl.static_range(len(pieces0)):
             if opaque(pairs) > 16 * index:
                 done = 16 * index
-                store_sums(
-                    pieces0[index], pieces1[index], target, factors, expert, group, first + done, pairs - done, P
+                store_tile(
+                    pieces0[index], pieces1[index], target, factors, expert, group, first + done, pairs - done, SPEC
                 )
     else:
-        store_sums(sums0, sums1, target, factors, expert, group, first, pairs, P)
+        store_tile(acc0, acc1, target, factors, expert, group, first, pairs, SPEC)
 
 
 @gluon.jit
-def _multiply_item(
-    buffers: gl.tuple, control: gl.tensor, cursor: gl.tuple, records: gl.tuple, steps: gl.tensor, item: gl.tuple,
-    target: gl.tuple, HALF: gl.constexpr, WIDTH: gl.constexpr, P: gl.constexpr, PLAN: gl.constexpr,
+def _consume_item(
+    buffers: gl.tuple, barriers: gl.tensor, state: gl.tuple, records: gl.tuple, steps: gl.tensor, item: gl.tuple,
+    target: gl.tuple, HALF: gl.constexpr, BLOCK_N: gl.constexpr, SPEC: gl.constexpr, PLAN: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    PARTS: gl.constexpr = _parts(WIDTH)
+    PARTS: gl.constexpr = _parts(BLOCK_N)
     zeros: gl.tuple = ()
     for part in gl.static_range(PARTS):
-        zeros += (gl.zeros([64, _part_width(WIDTH, part)], gl.float32, _sums_layout(WIDTH, part, buffers[2].dtype)),)
-    state = cursor, records, zeros, zeros
-    for _ in range(gl.maximum(steps, 1)):  # known to run, which saves clearing the sums twice
-        state = _multiply_step(buffers, control, state, HALF, WIDTH, P, PLAN)
-    cursor, records, sums0, sums1 = state
+        zeros += (gl.zeros([64, _part_width(BLOCK_N, part)], gl.float32, _acc_layout(BLOCK_N, part, buffers[2].dtype)),)
+    carried = state, records, zeros, zeros
+    for _ in range(gl.maximum(steps, 1)):  # known to run, which saves clearing the accumulators twice
+        carried = _mainloop_step(buffers, barriers, carried, HALF, BLOCK_N, SPEC, PLAN)
+    state, records, acc0, acc1 = carried
     tile, factors, group = item
     expert, first, pairs = tile
     for part in gl.static_range(PARTS):
-        place = expert, group + 4 * HALF, first + _part_start(WIDTH, part), pairs - _part_start(WIDTH, part)
-        _store(sums0[part], sums1[part], target, factors, place, P)
-    return cursor, records
+        sorted_row = expert, group + 4 * HALF, first + _part_start(BLOCK_N, part), pairs - _part_start(BLOCK_N, part)
+        _epilogue(acc0[part], acc1[part], target, factors, sorted_row, SPEC)
+    return state, records
 
 
 @gluon.jit
-def _multiply(
-    buffers: gl.tuple, control: gl.tensor, work: gl.tuple, out: gl.tensor, bias: gl.tensor, input_weights: gl.tensor,
-    HALF: gl.constexpr, P: gl.constexpr, PLAN: gl.constexpr,
+def _consumer(
+    buffers: gl.tuple, barriers: gl.tensor, work: gl.tuple, out: gl.tensor, bias: gl.tensor, input_weights: gl.tensor,
+    HALF: gl.constexpr, SPEC: gl.constexpr, PLAN: gl.constexpr,
 ) -> None:  # fmt: skip
     groups, steps, _ = work
-    cursor, turn = (gl.to_tensor(0), gl.to_tensor(0)), 0
-    records = _records(buffers, control, cursor, HALF, P)
-    tile, factors = ring.announced(control, cursor, P.matrices)
+    state, turn = (gl.to_tensor(0), gl.to_tensor(0)), 0
+    records = _records(buffers, barriers, state, HALF, SPEC)
+    tile, factors = pipeline.announced(barriers, state, SPEC.matrices)
     while tile[2] > 0:
         item = tile, factors, _item(work, turn)[1]
         for index in gl.static_range(_widths(PLAN)):
             if (tile[2] > _width(PLAN, index - 1)) & (tile[2] <= _width(PLAN, index)):
-                cursor, records = _multiply_item(
-                    buffers, control, cursor, records, steps, item, (out, bias, input_weights, groups),
-                    HALF, _width(PLAN, index), P, PLAN,
+                state, records = _consume_item(
+                    buffers, barriers, state, records, steps, item, (out, bias, input_weights, groups),
+                    HALF, _width(PLAN, index), SPEC, PLAN,
                 )  # fmt: skip
         turn += 1
-        tile, factors = ring.announced(control, cursor, P.matrices)
-    end_role()
+        tile, factors = pipeline.announced(barriers, state, SPEC.matrices)
+    exit_warp()
 
 
 @gluon.jit
 def wgmma_gemm(
-    x: gl.tensor, weights: gl.tensor, factors: gl.tensor, bias: gl.tensor, sources: gl.tensor,
+    x: gl.tensor, weights: gl.tensor, factors: gl.tensor, bias: gl.tensor, row_to_token: gl.tensor,
     input_weights: gl.tensor, tiles: gl.tensor, out: gl.tensor, groups: gl.tensor, steps: gl.tensor,
-    capacity: gl.tensor, P: gl.constexpr, PLAN: gl.constexpr,
+    capacity: gl.tensor, SPEC: gl.constexpr, PLAN: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Without `sources`, x is in sorted order, as `out` is."""
+    """Without `row_to_token`, x is in sorted order, as `out` is."""
     STAGES: gl.constexpr = PLAN.stages
     dtype: gl.constexpr = x.dtype.element_ty
-    buffers = allocate_records(STAGES, 8, P) + (
+    buffers = allocate_records(STAGES, 8, SPEC) + (
         gl.allocate_shared_memory(dtype, [STAGES, _part_width(_widest(PLAN), 0), 64], token_shared_layout(dtype)),
         gl.allocate_shared_memory(dtype, [STAGES, 32, 64], token_shared_layout(dtype)),
         make_table(dtype),
     )
-    control = ring.create(STAGES)
+    barriers = pipeline.create(STAGES)
     blocks = ((groups + 7) // 8).to(gl.int64)
     work = groups, steps, gl.inline_asm_elementwise(_RECIPROCAL, "=l,l", [blocks], gl.int64, False, 1)
-    chain.wait(True)
+    pdl.wait(True)
     gl.warp_specialize(
         [
-            (_copy, (buffers, control, work, tiles, capacity, x, weights, factors, sources, P, PLAN)),
-            (_multiply, (buffers, control, work, out, bias, input_weights, 0, P, PLAN)),
-            (_multiply, (buffers, control, work, out, bias, input_weights, 1, P, PLAN)),
+            (_producer, (buffers, barriers, work, tiles, capacity, x, weights, factors, row_to_token, SPEC, PLAN)),
+            (_consumer, (buffers, barriers, work, out, bias, input_weights, 0, SPEC, PLAN)),
+            (_consumer, (buffers, barriers, work, out, bias, input_weights, 1, SPEC, PLAN)),
         ],
         [4, 4],
         [_REGISTERS, _REGISTERS],

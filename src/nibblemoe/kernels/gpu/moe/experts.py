@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from nibblemoe.kernels.gpu.moe.schedule import Call, launches
-from nibblemoe.kernels.gpu.quant.fp8 import round_rows
+from nibblemoe.kernels.gpu.quant.fp8 import quantize_rows
 from nibblemoe.kernels.gpu.runtime.launch import Launch, Launcher, aligned, launcher
 from nibblemoe.kernels.spec import LayerSpec, Packed
-from nibblemoe.kernels.tuning import fp4 as plans
+from nibblemoe.kernels.tuning import fp4 as tuning
 
 
 def run_experts(
@@ -29,17 +29,20 @@ def run_experts(
 def activations(
     layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed, down: Packed
 ) -> torch.Tensor:
-    """For checks: what a call that rounds its products' inputs holds between them, [T, k, I], before rounding."""
+    """For checks: what a call that rounds its GEMMs' inputs holds between them, [T, k, I], before rounding."""
     found = [x.new_empty((0, layer.inner), dtype=torch.bfloat16)]
     with torch.cuda.device(x.device):
         gpu = launcher(x.get_device())
         for part in _parts(Call(layer, x, ids, weights, up, down, x.new_empty(x.shape)), gpu):
             gpu.run(part)
             rounding = part[-3]
-            rows, places = rounding.arguments[0], rounding.arguments[rounding.kernel.arg_names.index("places")]
-            stored = rows[places].where(places[:, None] >= 0, 0)
-            if rounding.kernel is round_rows or rounding.constants[0].was_permuted:
-                stored = stored.view(len(places), -1, 8, 4, 2).transpose(2, 3).flatten(1)
+            rows, pair_to_row = (
+                rounding.arguments[0],
+                rounding.arguments[rounding.kernel.arg_names.index("pair_to_row")],
+            )
+            stored = rows[pair_to_row].where(pair_to_row[:, None] >= 0, 0)
+            if rounding.kernel is quantize_rows or rounding.constants[0].was_permuted:
+                stored = stored.view(len(pair_to_row), -1, 8, 4, 2).transpose(2, 3).flatten(1)
             found.append(stored[:, : layer.inner])
     return torch.cat(found).unflatten(0, ids.shape)
 
@@ -49,12 +52,12 @@ def _parts(call: Call, gpu: Launcher) -> Iterator[list[Launch]]:
     tokens, top_k = ids.shape
     if tokens == 0:
         return
-    plan = plans.choose(layer, tokens, top_k, gpu.arch, x.dtype == torch.float16)
-    whole, most = (x, ids, weights, out), plans.tokens_at_once(layer, top_k)
+    plan = tuning.choose(layer, tokens, top_k, gpu.arch, x.dtype == torch.float16)
+    whole, most = (x, ids, weights, out), tuning.tokens_at_once(layer, top_k)
     parts = [whole] if tokens <= most else zip(*(t.tensor_split(-(-tokens // most)) for t in whole), strict=True)
     for rows, chosen, chosen_weights, target in parts:
         part = Call(layer, aligned(rows), chosen.contiguous(), chosen_weights.contiguous(), up, down, target)
-        yield launches(part, plan, gpu.arch, gpu.processors)
+        yield launches(part, plan, gpu.arch, gpu.num_sms)
 
 
 def warm_up(
@@ -77,13 +80,19 @@ def possible_launches(
     layer: LayerSpec, up: Packed, down: Packed, max_tokens: int, top_k: int, dtypes: tuple[torch.dtype, ...], arch: int
 ) -> Iterator[Launch]:
     """A launch of every binary that calls with these dtypes of x, ids and weights can need."""
-    counts = range(1, min(max_tokens, plans.largest_threshold(layer, top_k)) + 1)
-    for plan in dict.fromkeys(plans.choose(layer, count, top_k, arch, dtypes[0] == torch.float16) for count in counts):
+    counts = range(1, min(max_tokens, tuning.largest_threshold(layer, top_k)) + 1)
+    for plan in dict.fromkeys(tuning.choose(layer, count, top_k, arch, dtypes[0] == torch.float16) for count in counts):
         yield from meta_launches(layer, up, down, top_k, dtypes, plan, arch)
 
 
 def meta_launches(
-    layer: LayerSpec, up: Packed, down: Packed, top_k: int, dtypes: tuple[torch.dtype, ...], plan: plans.Plan, arch: int
+    layer: LayerSpec,
+    up: Packed,
+    down: Packed,
+    top_k: int,
+    dtypes: tuple[torch.dtype, ...],
+    plan: tuning.Plan,
+    arch: int,
 ) -> list[Launch]:
     """A plan's launches on meta tensors: to compile, not to run."""
     widths = layer.hidden, top_k, top_k

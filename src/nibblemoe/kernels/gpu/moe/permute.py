@@ -8,8 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from nibblemoe.kernels.gpu.runtime import launch
-from nibblemoe.kernels.gpu.runtime import pdl as chain
+from nibblemoe.kernels.gpu.runtime import launch, pdl
 from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch
 from nibblemoe.kernels.gpu.runtime.strides import alignment, as_rows, power_of_two, row_strides
 
@@ -33,7 +32,7 @@ def sort_stably(
     """Program (e, p) places expert e's pairs among the p-th `share` of all. Expert E has the pairs with no row."""
     expert, experts, start = tl.program_id(0), tl.num_programs(0) - 1, tl.program_id(1) * share
     earlier, own = tl.zeros([CHUNK], tl.int32), tl.zeros([CHUNK], tl.int32)
-    chain.wait(CHAINED, LAST)
+    pdl.wait(CHAINED, LAST)
     for first in range(0, pairs, CHUNK):
         found = _load_experts(ids, first + tl.arange(0, CHUNK), pairs, experts)
         earlier += (found < expert + (first < start).to(tl.int32)).to(tl.int32)
@@ -62,7 +61,7 @@ def expand_rows(
     ACROSS: tl.constexpr = (H + COLUMNS - 1) // COLUMNS
     row = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    chain.wait(CHAINED, LAST=True)
+    pdl.wait(CHAINED, LAST=True)
     pair = tl.load(row_to_pair + row, row < rows, -1)[:, None]
     token = (pair // TOP_K).to(tl.int64)
     values = tl.load(x + token * x_stride * UNIT + column, (pair >= 0) & (token < tokens) & (column < H), 0.0)
@@ -80,7 +79,7 @@ def combine_rows(
     token = (tl.program_id(0) // ACROSS).to(tl.int64)
     column = tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros([COLUMNS], tl.float32)
-    chain.wait(CHAINED, LAST=True)
+    pdl.wait(CHAINED, LAST=True)
     for slot in tl.range(TOP_K, loop_unroll_factor=min(max(TOP_K, 1), 16)):
         row = tl.load(pair_to_row + token * TOP_K + slot).to(tl.int64)
         weight = tl.load(routing_weights + token * TOP_K + slot).to(tl.float32)
@@ -95,7 +94,7 @@ def schedule_sort(gpu: Gpu, ids: torch.Tensor, *order: torch.Tensor, last: bool 
     pairs, bins = ids.numel(), len(order[3])
     chunk, warps = (128, 1) if pairs <= _FEW_PAIRS else (4096, 8)
     chunks = max(-(-pairs // chunk), 1)
-    share = -(-chunks // max(2 * gpu.processors // bins, 1))
+    share = -(-chunks // max(2 * gpu.num_sms // bins, 1))
     grid = bins, -(-chunks // share), 1
     return [Launch(sort_stably, grid, warps, (ids, *order, pairs, share * chunk), (chunk, gpu.chained, last))]
 

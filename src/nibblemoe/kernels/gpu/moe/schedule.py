@@ -1,7 +1,7 @@
 """The launches and the scratch memory of each plan.
 
     direct   up, then down with the combine inside it
-    sorted   sort, up, down, combine; in FP8 and in w4a4, each product's input is rounded just before it
+    sorted   sort, up, down, combine; in FP8 and in w4a4, each GEMM's input is rounded just before it
 
 Values between the kernels are bfloat16 whatever the input is, since float16 would overflow on ordinary models.
 """
@@ -15,15 +15,15 @@ from typing import NamedTuple
 import torch
 
 from nibblemoe.kernels.gpu.gemm import gemv
-from nibblemoe.kernels.gpu.gemm.common import Product
-from nibblemoe.kernels.gpu.gemm.dispatch import Input, Side, allocate_input, product_launch
+from nibblemoe.kernels.gpu.gemm.common import GemmSpec
+from nibblemoe.kernels.gpu.gemm.dispatch import Gemm, Input, allocate_input, gemm_launch
 from nibblemoe.kernels.gpu.moe import combine, sort
 from nibblemoe.kernels.gpu.moe.tokens import copy_pieces
 from nibblemoe.kernels.gpu.quant import fp8, inputs
 from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch
 from nibblemoe.kernels.layouts.records import padded
 from nibblemoe.kernels.spec import LayerSpec, Packed
-from nibblemoe.kernels.tuning.fp4 import Direct, Gemv, Mma, Native, Plan, Wgmma
+from nibblemoe.kernels.tuning.fp4 import Direct, Gemv, Mma, Plan, Sorted, Wgmma
 
 
 class Call(NamedTuple):
@@ -41,68 +41,69 @@ class Call(NamedTuple):
 class _Order(NamedTuple):
     """What the sort writes."""
 
-    sources: torch.Tensor
+    row_to_token: torch.Tensor
     input_weights: torch.Tensor | None
-    places: torch.Tensor
+    pair_to_row: torch.Tensor
     tiles: torch.Tensor
     x_copy: torch.Tensor | None
 
 
-def launches(call: Call, plan: Plan, arch: int, processors: int) -> list[Launch]:
+def launches(call: Call, plan: Plan, arch: int, num_sms: int) -> list[Launch]:
     """Allocate the call's scratch memory and list its launches."""
-    gpu = Gpu(arch, processors)
+    gpu = Gpu(arch, num_sms)
     return _direct(call, plan, gpu.chained) if isinstance(plan, Direct) else _sorted(call, plan, gpu)
 
 
 @lru_cache(maxsize=1024)
-def _sides(layer: LayerSpec) -> tuple[Side, Side]:
+def _gemms(layer: LayerSpec) -> tuple[Gemm, Gemm]:
     block, hidden, inner = layer.up.format.block, padded(layer.hidden), padded(layer.inner)
-    up = Side(Product(block, layer.wide_up, layer.gated, layer.activation), inner * layer.up.matrices, layer.hidden)
-    return up, Side(Product(block, layer.wide_down, False, None), hidden, inner)
+    up = GemmSpec(block, layer.full_range_up, layer.gated, layer.activation)
+    down = GemmSpec(block, layer.full_range_down, False, None)
+    return Gemm(up, inner * up.matrices, layer.hidden), Gemm(down, hidden, inner)
 
 
 def _direct(call: Call, plan: Direct, chained: bool) -> list[Launch]:
     layer, x, ids, weights, up, down, out = call
-    (tokens, top_k), (first, second) = ids.shape, _sides(layer)
+    (tokens, top_k), (first, second) = ids.shape, _gemms(layer)
     inner = x.new_empty((tokens * top_k, second.columns), dtype=torch.bfloat16)
     before, after = (weights, None) if layer.weight_on_input else (None, weights)
     return [
         Launch(
             gemv.direct_up,
-            (first.rows // (16 * plan.up.tiles), tokens * top_k, 1),
-            plan.up.split,
+            (first.rows // (16 * plan.up.m_tiles), tokens * top_k, 1),
+            plan.up.split_k,
             (x, *up[:3], ids, before, inner, layer.experts, top_k, x.stride(0) // 8),
-            (first.rows, layer.hidden, first.product, plan.up, chained),
+            (first.rows, layer.hidden, first.spec, plan.up, chained),
         ),
         Launch(
             gemv.direct_down,
-            (second.rows // (16 * plan.down.tiles), tokens, 1),
-            plan.down.split << (top_k - 1).bit_length(),
+            (second.rows // (16 * plan.down.m_tiles), tokens, 1),
+            plan.down.split_k << (top_k - 1).bit_length(),
             (inner, *down[:3], ids, after, out, layer.experts, top_k, layer.hidden),
-            (second.rows, second.columns, second.product, plan.down, chained),
+            (second.rows, second.columns, second.spec, plan.down, chained),
         ),
     ]
 
 
-def _sorted(call: Call, plan: Gemv | Wgmma | Mma | Native, gpu: Gpu) -> list[Launch]:
+def _sorted(call: Call, plan: Sorted, gpu: Gpu) -> list[Launch]:
     to_fp4, to_fp8 = call.layer.precision == "w4a4", isinstance(plan, Wgmma | Mma) and plan.fp8
     sorting, order = _sort(call, plan, not (isinstance(plan, Gemv) or to_fp4 or to_fp8), gpu.chained)
     result = [sorting]
-    given = Input(call.x if order.x_copy is None else order.x_copy, order.sources, order.input_weights)
-    for side, packed in zip(_sides(call.layer), (call.up, call.down), strict=True):
+    given = Input(call.x if order.x_copy is None else order.x_copy, order.row_to_token, order.input_weights)
+    for gemm, packed in zip(_gemms(call.layer), (call.up, call.down), strict=True):
         if to_fp4:
-            rounding, given = _round_to_fp4(call, side, packed, given, order.places, plan, gpu.chained)
+            rounding, given = _quantize_to_fp4(call, gemm, packed, given, order.pair_to_row, plan, gpu.chained)
             result.append(rounding)
         elif to_fp8:
-            rounding, given = _round_to_fp8(given, order.places, gpu.chained)
+            rounding, given = _quantize_to_fp8(given, order.pair_to_row, gpu.chained)
             result.append(rounding)
-        out = call.x.new_empty((call.ids.numel(), side.rows // side.product.matrices), dtype=torch.bfloat16)
-        result.append(product_launch(gpu, side, packed, given, order.tiles, out, plan))
+        out = call.x.new_empty((call.ids.numel(), gemm.rows // gemm.spec.matrices), dtype=torch.bfloat16)
+        result.append(gemm_launch(gpu, gemm, packed, given, order.tiles, out, plan))
         given = Input(out)
-    return [*result, _combine(call, given.rows, order.places, gpu.chained)]
+    return [*result, _combine(call, given.rows, order.pair_to_row, gpu.chained)]
 
 
-def _sort(call: Call, plan: Gemv | Wgmma | Mma | Native, copy_x: bool, chained: bool) -> tuple[Launch, _Order]:
+def _sort(call: Call, plan: Sorted, copy_x: bool, chained: bool) -> tuple[Launch, _Order]:
     layer, x, ids = call.layer, call.x, call.ids
     (tokens, top_k), pairs, width = ids.shape, ids.numel(), padded(layer.hidden)
     capacity = min(pairs, layer.experts + pairs // plan.tiling.width)
@@ -120,34 +121,34 @@ def _sort(call: Call, plan: Gemv | Wgmma | Mma | Native, copy_x: bool, chained: 
     return Launch(sort.sort_pairs, (programs, 1, 1), sort.WARPS, (*given, *order, *sizes), constants), order
 
 
-def _round_to_fp4(
-    call: Call, side: Side, packed: Packed, given: Input, places: torch.Tensor, plan: Gemv | Wgmma | Mma | Native,
+def _quantize_to_fp4(
+    call: Call, gemm: Gemm, packed: Packed, given: Input, pair_to_row: torch.Tensor, plan: Sorted,
     chained: bool,
 ) -> tuple[Launch, Input]:  # fmt: skip
     """Each pair has a row of its own, since the scale is its expert's."""
-    is_sorted, pairs = given.sources is None, call.ids.numel()
-    form, rounded = allocate_input(call.x, pairs, side, plan, rounds=True)
+    is_sorted, pairs = given.row_to_token is None, call.ids.numel()
+    form, rounded = allocate_input(call.x, pairs, gemm, plan, rounds=True)
     form = replace(form, was_permuted=is_sorted and form.permuted)
-    sources = given.rows, call.ids, places, None if given.weights is None else call.weights, packed.input_scales
+    sources = given.rows, call.ids, pair_to_row, None if given.weights is None else call.weights, packed.input_scales
     sizes = call.ids.shape[1], given.rows.stride(0) // 8
     arguments = *sources, rounded.rows, rounded.scales, rounded.weights, *sizes
-    return Launch(inputs.pair_rows, (pairs, 1, 1), form.warps, arguments, (form, is_sorted, chained)), rounded
+    return Launch(inputs.prepare_pairs, (pairs, 1, 1), form.warps, arguments, (form, is_sorted, chained)), rounded
 
 
-def _round_to_fp8(given: Input, places: torch.Tensor, chained: bool) -> tuple[Launch, Input]:
+def _quantize_to_fp8(given: Input, pair_to_row: torch.Tensor, chained: bool) -> tuple[Launch, Input]:
     count, columns = given.rows.shape
-    rounded = places.new_empty((count, padded(columns)), dtype=torch.float8_e4m3fn)
-    scales = places.new_empty(places.shape, dtype=torch.float32)
-    sizes = count, places.shape[0] // count, given.rows.stride(0) // 8, columns // 16
-    arguments = given.rows, places, given.weights, rounded, scales, *sizes
+    rounded = pair_to_row.new_empty((count, padded(columns)), dtype=torch.float8_e4m3fn)
+    scales = pair_to_row.new_empty(pair_to_row.shape, dtype=torch.float32)
+    sizes = count, pair_to_row.shape[0] // count, given.rows.stride(0) // 8, columns // 16
+    arguments = given.rows, pair_to_row, given.weights, rounded, scales, *sizes
     launch = Launch(
-        fp8.round_rows, (-(-count // fp8.WARPS), 1, 1), fp8.WARPS, arguments, (given.sources is None, chained)
+        fp8.quantize_rows, (-(-count // fp8.WARPS), 1, 1), fp8.WARPS, arguments, (given.row_to_token is None, chained)
     )
-    return launch, Input(rounded, given.sources, scales)
+    return launch, Input(rounded, given.row_to_token, scales)
 
 
-def _combine(call: Call, rows: torch.Tensor, places: torch.Tensor, chained: bool) -> Launch:
+def _combine(call: Call, rows: torch.Tensor, pair_to_row: torch.Tensor, chained: bool) -> Launch:
     layer, (tokens, top_k) = call.layer, call.ids.shape
     grid = tokens * -(-layer.hidden // combine.COLUMNS), 1, 1
-    arguments = rows, places, None if layer.weight_on_input else call.weights, call.out, layer.hidden // 16
+    arguments = rows, pair_to_row, None if layer.weight_on_input else call.weights, call.out, layer.hidden // 16
     return Launch(combine.combine, grid, combine.WARPS, arguments, (top_k, combine.COLUMNS, chained))

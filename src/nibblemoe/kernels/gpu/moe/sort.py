@@ -1,12 +1,12 @@
-"""A counting sort of pairs by expert in one launch, and the list of tiles that the products work through.
+"""A counting sort of pairs by expert in one launch, and the list of tiles that the GEMMs work through.
 
-    sources[place]   the token of the pair at this place in sorted order
-    places[pair]     the inverse; -1 for a pair whose id is outside [0, E)
-    tiles[index]     first place << 32 | expert << 16 | pairs; zero after the last tile
+    row_to_token[row]   the token of the pair in this row of the sorted order
+    pair_to_row[pair]   -1 for a pair whose id is outside [0, E)
+    tiles               as `runtime.tile_list` reads them
 
 Program 0 lists the tiles, and the next ones place one chunk of pairs each. Every one of them counts all the ids for
 itself, with integer atomics in shared memory, so none waits for another. An expert's pairs within a chunk land in
-any order; no result depends on it, since a pair is a column of its own in each product.
+any order; no result depends on it, since a pair is a column of its own in each GEMM.
 
 The remaining programs copy x into the form that the large-batch kernels read.
 """
@@ -15,7 +15,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from nibblemoe.kernels.gpu.moe.tokens import copy_tokens
-from nibblemoe.kernels.gpu.runtime import pdl as chain
+from nibblemoe.kernels.gpu.runtime import pdl
 from nibblemoe.kernels.gpu.runtime.primitives import barrier
 
 WARPS = 8
@@ -73,7 +73,7 @@ def _before(values: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _list_tiles(
-    total: gl.tensor, place: gl.tensor, tiles: gl.tensor, capacity: gl.tensor, TILING: gl.constexpr
+    total: gl.tensor, sorted_row: gl.tensor, tiles: gl.tensor, capacity: gl.tensor, TILING: gl.constexpr
 ) -> None:
     """Wide tiles come first, so that programs which take tiles in turn finish together."""
     count = (total + TILING.width - 1) // TILING.width
@@ -88,15 +88,15 @@ def _list_tiles(
         gl.static_assert(TILING.width <= 5 * TILING.unit)
         field = (12 * narrow_units - 12).to(gl.int64)
         fields = (count - wide + (wide << 12)).to(gl.int64) << field
-        sums = gl.sum(fields, 0)
-        index = (_before(fields) + (sums >> 12) + (sums >> 24) + (sums >> 36) + (sums >> 48) >> field).to(gl.int32)
+        acc = gl.sum(fields, 0)
+        index = (_before(fields) + (acc >> 12) + (acc >> 24) + (acc >> 36) + (acc >> 48) >> field).to(gl.int32)
         wide_index, narrow_index = index >> 12 & 0xFFF, index & 0xFFF
     expert = gl.arange(0, total.shape[0], total.type.layout)
     for tile in range(gl.max(count, 0)):
         offset = (tile * narrow_units + gl.minimum(tile, wide)) * TILING.unit
         is_wide = gl.zeros_like(total) + tile < wide
         pairs = gl.minimum((narrow_units + is_wide.to(gl.int32)) * TILING.unit, total - offset)
-        entry = (place + offset).to(gl.int64) << 32 | (expert << 16 | pairs).to(gl.int64)
+        entry = (sorted_row + offset).to(gl.int64) << 32 | (expert << 16 | pairs).to(gl.int64)
         gl.store(tiles + gl.where(is_wide, wide_index + tile, narrow_index + tile - wide), entry, tile < count)
     for first in range(gl.sum(count, 0), capacity, 256):
         spare = first + gl.arange(0, 256, _SPREAD)
@@ -106,7 +106,7 @@ def _list_tiles(
 @gluon.jit
 def sort_pairs(
     ids: gl.tensor, routing_weights: gl.tensor, x: gl.tensor,
-    sources: gl.tensor, input_weights: gl.tensor, places: gl.tensor, tiles: gl.tensor, x_copy: gl.tensor,
+    row_to_token: gl.tensor, input_weights: gl.tensor, pair_to_row: gl.tensor, tiles: gl.tensor, x_copy: gl.tensor,
     tokens: gl.tensor, top_k: gl.tensor, experts: gl.tensor, capacity: gl.tensor,
     x_stride_8: gl.tensor, hidden_16: gl.tensor,
     BINS: gl.constexpr, TILING: gl.constexpr, CHAINED: gl.constexpr,
@@ -117,7 +117,7 @@ def sort_pairs(
     base = gl.inline_asm_elementwise(_declare_counters(BINS), "=r", [], gl.int32, False, 1)
     counters = base + 4 * gl.arange(0, BINS, gl.BlockedLayout([BINS // 256], [32], [8], [0]))
     _set(counters, 0)
-    chain.wait(CHAINED)
+    pdl.wait(CHAINED)
     if gl.program_id(0) <= chunks:
         start = gl.maximum(gl.program_id(0) - 1, 0) * CHUNK
         pair = start + gl.arange(0, CHUNK, _SPREAD)
@@ -130,18 +130,18 @@ def sort_pairs(
         _count_range(base, ids, start + CHUNK, pairs, experts)
         barrier()
         total = _get(counters)
-        first_place = _before(total)
+        first_row = _before(total)
         if gl.program_id(0) == 0:
-            _list_tiles(total, first_place, tiles, capacity, TILING)
+            _list_tiles(total, first_row, tiles, capacity, TILING)
         else:
-            _set(counters, first_place)
+            _set(counters, first_row)
             barrier()
-            place = _get(base + 4 * gl.maximum(expert, 0)) + rank
-            gl.store(sources + place, pair // top_k, expert >= 0)
-            gl.store(places + pair, gl.where(expert >= 0, place, -1), pair < pairs)
+            sorted_row = _get(base + 4 * gl.maximum(expert, 0)) + rank
+            gl.store(row_to_token + sorted_row, pair // top_k, expert >= 0)
+            gl.store(pair_to_row + pair, gl.where(expert >= 0, sorted_row, -1), pair < pairs)
             if input_weights is not None:
                 gl.store(
-                    input_weights + place, gl.load(routing_weights + pair, expert >= 0).to(gl.float32), expert >= 0
+                    input_weights + sorted_row, gl.load(routing_weights + pair, expert >= 0).to(gl.float32), expert >= 0
                 )
     elif x_copy is not None:
         copy_tokens(x, x_copy, gl.program_id(0) - 1 - chunks, tokens, x_stride_8.to(gl.int64) * 8, hidden_16 * 16)

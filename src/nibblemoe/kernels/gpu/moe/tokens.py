@@ -1,5 +1,5 @@
 """Tokens in the form that the large-batch kernels read: rows padded with zeros to a multiple of 64 columns, and
-column 16 t + 2 j + b of each 64 at position 8 j + 2 t + b (see `kernels.records`).
+column 16 t + 2 j + b of each 64 at position 8 j + 2 t + b (see `layouts.records`).
 """
 
 from triton.experimental import gluon

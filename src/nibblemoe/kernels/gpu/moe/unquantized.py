@@ -1,6 +1,6 @@
-"""The launches and the scratch memory of the grouped product and of the experts with 16-bit weights.
+"""The launches and the scratch memory of the grouped GEMM and of the experts with 16-bit weights.
 
-    grouped_matmul   list tiles, product
+    grouped_matmul   list tiles, GEMM
     dense_experts    sort, list tiles, gate and up with the activation, down, combine
 
 Activations would overflow float16 on ordinary models, so with float16 weights they are written as float32 and then
@@ -10,49 +10,49 @@ scaled into range, row by row.
 import torch
 
 from nibblemoe.formats.activation import Activation
-from nibblemoe.kernels.gpu.gemm.unquantized import Matrices, list_tiles, multiply_tiles, narrow_rows
+from nibblemoe.kernels.gpu.gemm.unquantized import Matrices, grouped_gemm, list_tiles, rescale_to_fp16
 from nibblemoe.kernels.gpu.moe.permute import COLUMNS, WARPS, schedule_combine, schedule_sort
 from nibblemoe.kernels.gpu.runtime import launch
 from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch
 from nibblemoe.kernels.gpu.runtime.strides import VECTOR, alignment, as_rows, power_of_two, row_strides
-from nibblemoe.kernels.tuning import unquantized as dense_tiles
+from nibblemoe.kernels.tuning import unquantized as tuning
 
 PAIRS_AT_ONCE = 2**17  # which bounds the scratch memory
 
 
 def _list(gpu: Gpu, offsets: torch.Tensor, rows: int, k: int, *, zero_rest: bool) -> tuple[Launch, torch.Tensor]:
     experts = len(offsets) - 1
-    height = dense_tiles.choose(rows, experts, k, gpu.arch).heights[-1]
-    capacity = min(rows, rows // height + experts + 2 * zero_rest)
+    block_m = tuning.choose(rows, experts, k, gpu.arch).block_ms[-1]
+    capacity = min(rows, rows // block_m + experts + 2 * zero_rest)
     tiles = offsets.new_empty((capacity, 4), dtype=torch.int32)
     bins = power_of_two(experts + 2)
-    arguments = offsets, tiles, rows, capacity, dense_tiles.LONGEST_BAND
-    constants = bins, height, zero_rest, gpu.chained
+    arguments = offsets, tiles, rows, capacity, tuning.LONGEST_BAND
+    constants = bins, block_m, zero_rest, gpu.chained
     warps = min(max(bins // 512, 1), 16)
     return Launch(list_tiles, (experts + 2, 1, 1), warps, arguments, constants, ("offsets",)), tiles
 
 
-def _product(
+def _gemm(
     gpu: Gpu, x: torch.Tensor, weight: torch.Tensor, tiles: torch.Tensor, out: torch.Tensor, *,
     row_to_pair: torch.Tensor | None = None, activation: Activation | None = None, last: bool = False,
 ) -> Launch:  # fmt: skip
     (rows, n), (experts, _, k) = out.shape, weight.shape
-    matrices, tile = Matrices(n, k, weight.stride(), activation), dense_tiles.choose(rows, experts, k, gpu.arch)
+    matrices, tile = Matrices(n, k, weight.stride(), activation), tuning.choose(rows, experts, k, gpu.arch)
     unit, unaligned = alignment(x=x)
     along = weight if weight.stride(2) == 1 else weight.mT
     if unaligned or alignment(weight=along)[1] or along.stride(2) != 1 or along.shape[2] % VECTOR or k % VECTOR:
-        tile, unaligned = dense_tiles.for_narrow_loads(tile, gpu.arch), ("x", "weight")
-    grid = len(tiles) * -(-n * matrices.parts // tile.columns), 1, 1
+        tile, unaligned = tuning.for_unaligned_loads(tile, gpu.arch), ("x", "weight")
+    grid = len(tiles) * -(-n * matrices.parts // tile.block_n), 1, 1
     arguments = x, row_to_pair, weight, tiles, out, rows // len(x), *row_strides(unit, x)
     constants = matrices, tile, unit, gpu.chained, last
-    return Launch(multiply_tiles, grid, tile.warps, arguments, constants, unaligned, tile.stages)
+    return Launch(grouped_gemm, grid, tile.warps, arguments, constants, unaligned, tile.stages)
 
 
 def schedule_matmul(
     gpu: Gpu, rows: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor, out: torch.Tensor
 ) -> list[Launch]:
     listing, tiles = _list(gpu, offsets, *rows.shape, zero_rest=True)
-    return [listing, _product(gpu, rows, weight, tiles, out, last=True)]
+    return [listing, _gemm(gpu, rows, weight, tiles, out, last=True)]
 
 
 def schedule_experts(
@@ -64,15 +64,15 @@ def schedule_experts(
     pair_to_row, row_to_pair, _, offsets = order
     listing, tiles = _list(gpu, offsets, pairs, hidden, zero_rest=False)
     inner, rows = x.new_empty((pairs, size)), x.new_empty((pairs, hidden))
-    wide = torch.empty_like(inner, dtype=torch.float32) if x.dtype == torch.float16 else inner
+    activated = torch.empty_like(inner, dtype=torch.float32) if x.dtype == torch.float16 else inner
     launches = [*schedule_sort(gpu, ids, *order, last=False), listing]
-    launches.append(_product(gpu, x, gate_up, tiles, wide, row_to_pair=row_to_pair, activation=activation))
-    if wide is not inner:
+    launches.append(_gemm(gpu, x, gate_up, tiles, activated, row_to_pair=row_to_pair, activation=activation))
+    if activated is not inner:
         scaled_weights = weights.new_empty(weights.shape, dtype=torch.float32)
-        arguments = wide, pair_to_row, weights, inner, scaled_weights
-        launches.append(Launch(narrow_rows, (pairs, 1, 1), WARPS, arguments, (size, COLUMNS, gpu.chained)))
+        arguments = activated, pair_to_row, weights, inner, scaled_weights
+        launches.append(Launch(rescale_to_fp16, (pairs, 1, 1), WARPS, arguments, (size, COLUMNS, gpu.chained)))
         weights = scaled_weights
-    launches.append(_product(gpu, inner, down, tiles, rows))
+    launches.append(_gemm(gpu, inner, down, tiles, rows))
     return launches + schedule_combine(gpu, rows, pair_to_row, weights, out)
 
 

@@ -5,19 +5,19 @@ import triton
 import triton.language as tl
 
 from nibblemoe.formats.swizzle import swizzled_bytes
-from nibblemoe.kernels.gpu.quant.rounding import code_words, dynamic_scale, magnitude_bits, round_blocks
+from nibblemoe.kernels.gpu.quant.rounding import code_words, dynamic_scale, magnitude_bits, quantize_blocks
 from nibblemoe.kernels.gpu.quant.swizzle import swizzled_offset
-from nibblemoe.kernels.gpu.runtime import pdl as chain
-from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch, dense, run
+from nibblemoe.kernels.gpu.runtime import pdl
+from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch, contiguous, run
 
 _PARTS = tl.constexpr(256)  # the most programs that search one matrix
 _SEARCHED = tl.constexpr(16384)  # values that one of them loads at once
-_ROUNDED = tl.constexpr(2048)  # values of a rounding program
+_QUANTIZED = tl.constexpr(2048)  # values of a rounding program
 
 
 @triton.jit
-def largest_values(x: tl.tensor, found: tl.tensor, blocks: tl.tensor, parts: tl.tensor, CHAINED: tl.constexpr) -> None:
-    chain.wait(CHAINED)
+def amax_kernel(x: tl.tensor, found: tl.tensor, blocks: tl.tensor, parts: tl.tensor, CHAINED: tl.constexpr) -> None:
+    pdl.wait(CHAINED)
     size = blocks.to(tl.int64) * 16
     x += tl.program_id(0) // parts * size
     largest = tl.zeros([_SEARCHED // 8], tl.int32)
@@ -29,7 +29,7 @@ def largest_values(x: tl.tensor, found: tl.tensor, blocks: tl.tensor, parts: tl.
 
 
 @triton.jit
-def round_matrices(
+def quantize_kernel(
     x: tl.tensor, found: tl.tensor, given: tl.tensor, codes: tl.tensor, scales: tl.tensor, factors: tl.tensor,
     constant: tl.tensor, given_stride: tl.tensor, parts: tl.tensor, rows: tl.tensor, programs: tl.tensor,
     K: tl.constexpr, BLOCK: tl.constexpr, SWIZZLED: tl.constexpr, CHAINED: tl.constexpr,
@@ -39,13 +39,13 @@ def round_matrices(
     """
     C: tl.constexpr = K // BLOCK
     ACROSS: tl.constexpr = (C + 3) // 4 * 4 if SWIZZLED else C
-    COUNT: tl.constexpr = _ROUNDED // BLOCK
+    COUNT: tl.constexpr = _QUANTIZED // BLOCK
     matrix, start = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs * COUNT
     index, height = start + tl.arange(0, COUNT), (rows + 127) // 128 * 128 if SWIZZLED else rows
     row, column = index // ACROSS, index % ACROSS
     live = (row < rows) & (column < C)
     scale_bytes = tl.zeros([COUNT], tl.uint8)
-    chain.wait(CHAINED, LAST=True)
+    pdl.wait(CHAINED, LAST=True)
     if start < rows * ACROSS:
         block = (matrix * rows * C + (row * C + column))[:, None]
         values = tl.load(x + block * BLOCK + tl.arange(0, BLOCK)[None, :], live[:, None], 1.0).to(tl.float32)
@@ -56,7 +56,7 @@ def round_matrices(
             constant = tl.load(given + matrix * given_stride)
         if start == 0:
             tl.store(factors + matrix, constant)
-        quotients, sizes, _, scale_bytes = round_blocks(values, constant)
+        quotients, sizes, _, scale_bytes = quantize_blocks(values, constant)
         words = codes.to(tl.pointer_type(tl.int32)) + block * (BLOCK // 8) + tl.arange(0, BLOCK // 8)[None, :]
         tl.store(words, code_words(quotients, sizes), live[:, None])
     scales += matrix * height * ACROSS + (swizzled_offset(row, column, C) if SWIZZLED else index)
@@ -68,7 +68,7 @@ def quantize(
     codes: torch.Tensor, scales: torch.Tensor, factors: torch.Tensor,
 ) -> None:  # fmt: skip
     words = codes if codes.data_ptr() % 4 == 0 else torch.empty_like(codes)
-    run(quantize_launches, dense(x), block, global_scale, swizzled, words, scales, factors)
+    run(quantize_launches, contiguous(x), block, global_scale, swizzled, words, scales, factors)
     if words is not codes:
         codes.copy_(words)
 
@@ -83,13 +83,13 @@ def quantize_launches(
     if global_scale is None:
         found = x.new_empty(matrices * parts, dtype=torch.int32)
         arguments = x, found, rows * columns // 16, parts
-        search.append(Launch(largest_values, (matrices * parts, 1, 1), 8, arguments, (gpu.chained,)))
+        search.append(Launch(amax_kernel, (matrices * parts, 1, 1), 8, arguments, (gpu.chained,)))
     given = global_scale if isinstance(global_scale, torch.Tensor) else None
     count = swizzled_bytes(rows, columns // block) if swizzled else rows * columns // block
-    programs = -(-count * block // _ROUNDED.value)
+    programs = -(-count * block // _QUANTIZED.value)
     numbers = global_scale if isinstance(global_scale, float) else 1.0, int(given is not None and given.numel() > 1)
     rounding = Launch(
-        round_matrices,
+        quantize_kernel,
         (matrices * programs, 1, 1),
         4,
         (x, found, given, codes, scales, factors, *numbers, parts, rows, programs),

@@ -20,7 +20,7 @@ def dynamic_scale(largest_bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def round_blocks(values: tl.tensor, factor: tl.tensor) -> tl.tuple:
+def quantize_blocks(values: tl.tensor, factor: tl.tensor) -> tl.tuple:
     """[blocks, 16 or 32] under a global scale to: their quotients by the scale, those quotients' nearest FP4
     magnitudes, and each block's scale and its byte. A block that is not finite gets a NaN scale.
     """
@@ -45,7 +45,7 @@ def round_blocks(values: tl.tensor, factor: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def code_words(quotients: tl.tensor, sizes: tl.tensor) -> tl.tensor:
-    """What `round_blocks` gave, as canonical codes: int32 [blocks, words]."""
+    """What `quantize_blocks` gave, as canonical codes: int32 [blocks, words]."""
     codes = _bits(sizes, 1, 0) | tl.where(quotients < 0, 8, 0)
     return tl.sum(codes.reshape(sizes.shape[0], sizes.shape[1] // 8, 8) << 4 * tl.arange(0, 8), 2)
 

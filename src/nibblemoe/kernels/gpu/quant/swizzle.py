@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 
 from nibblemoe.formats.swizzle import padded_rows
-from nibblemoe.kernels.gpu.runtime import pdl as chain
-from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch, dense, run
+from nibblemoe.kernels.gpu.runtime import pdl
+from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch, contiguous, run
 from nibblemoe.kernels.gpu.runtime.primitives import rising
 
 _WARPS = 4
@@ -41,7 +41,7 @@ def swizzle_tiles(
     INVERSE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    chain.wait(CHAINED, LAST=True)
+    pdl.wait(CHAINED, LAST=True)
     down, tile = (rows + 127) // 128, tl.program_id(0).to(tl.int64)
     first = tl.program_id(0) % down * 128
     _move(plain + (tile // down * rows + first) * C, rows - first, swizzled + tile * ((C + 3) // 4 * 512), C, INVERSE)
@@ -53,7 +53,7 @@ def assemble_tiles(
     C: tl.constexpr, BINS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Every program finds its expert for itself. Those past the last expert write zeros."""
-    chain.wait(CHAINED, LAST=True)
+    pdl.wait(CHAINED, LAST=True)
     expert = tl.arange(0, BINS)
     first = rising(tl.load(offsets + expert, expert < experts, 0), rows)
     end = tl.maximum(rising(tl.load(offsets + expert + 1, expert < experts, 0), rows), first)
@@ -70,15 +70,15 @@ def assemble_tiles(
 
 
 def swizzle(plain: torch.Tensor, out: torch.Tensor) -> None:
-    run(swizzle_launches, dense(plain), out, False)
+    run(swizzle_launches, contiguous(plain), out, False)
 
 
 def unswizzle(swizzled: torch.Tensor, out: torch.Tensor) -> None:
-    run(swizzle_launches, out, dense(swizzled), True)
+    run(swizzle_launches, out, contiguous(swizzled), True)
 
 
 def assemble(plain: torch.Tensor, offsets: torch.Tensor, out: torch.Tensor, starts: torch.Tensor) -> None:
-    run(assemble_launches, dense(plain), offsets.contiguous(), out, starts)
+    run(assemble_launches, contiguous(plain), offsets.contiguous(), out, starts)
 
 
 def swizzle_launches(gpu: Gpu, plain: torch.Tensor, swizzled: torch.Tensor, inverse: bool) -> list[Launch]:

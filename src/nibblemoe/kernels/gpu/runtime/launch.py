@@ -39,7 +39,7 @@ _UNALIGNED = ("ids", "routing_weights")  # in any kernel
 class Launch(NamedTuple):
     """One kernel call. The kernel's parameters are `arguments` (tensors, 32-bit numbers or None), then `constants`.
 
-    Pointers are multiples of 16 bytes unless `unaligned` names them. Every kernel calls `chain.wait`.
+    Pointers are multiples of 16 bytes unless `unaligned` names them. Every kernel calls `pdl.wait`.
     """
 
     kernel: Any
@@ -60,7 +60,7 @@ class Gpu(NamedTuple):
     """What a choice of launches may depend on."""
 
     arch: int
-    processors: int
+    num_sms: int
 
     @property
     def chained(self) -> bool:
@@ -104,7 +104,7 @@ def compile_launch(launch: Launch, arch: int) -> Any:
     target = GPUTarget("cuda", arch, 32)
     binary = triton.compile(source, target, options)
     if binary.metadata.num_warps == launch.warps and _spills(binary):  # specialised warps have a budget of their own
-        # On some shapes ptxas spills a little to fit more programs on a multiprocessor. A stated limit stops it.
+        # On some shapes ptxas spills a little to fit more programs on an SM. A stated limit stops it.
         return triton.compile(source, target, options | {"maxnreg": min(255, 2048 // launch.warps)})
     return binary
 
@@ -128,8 +128,8 @@ class Launcher:
             raise RuntimeError(
                 f"the GPU kernels need sm_{OLDEST_ARCH} or later, and {properties.name} is sm_{self.arch}"
             )
-        self.processors = properties.multi_processor_count
-        self.gpu = Gpu(self.arch, self.processors)
+        self.num_sms = properties.multi_processor_count
+        self.gpu = Gpu(self.arch, self.num_sms)
         self.binaries: dict[tuple[Any, ...], Any] = {}
 
     def prepare(self, launches: Iterable[Launch]) -> None:
@@ -162,7 +162,7 @@ class Launcher:
 launcher = cache(Launcher)
 
 
-def dense(x: torch.Tensor) -> torch.Tensor:
+def contiguous(x: torch.Tensor) -> torch.Tensor:
     """x, or a copy of it if it is not contiguous from a multiple of 16 bytes."""
     return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.new_empty(x.shape).copy_(x)
 

@@ -1,9 +1,9 @@
-"""Who may use each stage of the `wgmma` kernel's shared memory, and which item a stage begins.
+"""The producer-consumer pipeline of the `wgmma` kernels: a full and an empty barrier for each stage of shared memory.
 
-A cursor is a stage and the parity of its round. Each stage has 32 bytes here:
+A state is a stage and its phase. Each stage has 32 bytes here:
 
-    0   a barrier that completes when the copies of all 128 copying threads have landed
-    8   a barrier that completes when the 8 multiplying warps have finished with them
+    0   a barrier that completes when the copies of all 128 producer threads have landed
+    8   a barrier that completes when the 8 consumer warps have finished with them
     16  in an item's first stage, its entry of the tile list, and at 24 its factors
 
 This is PTX because Gluon's own barriers make a warpgroup synchronise twice a step.
@@ -16,7 +16,7 @@ from nibblemoe.kernels.gpu.runtime.primitives import barrier
 from nibblemoe.kernels.gpu.runtime.tile_list import unpack_tile
 
 # A whole kilobyte, so that the swizzled buffers after it stay aligned.
-_DECLARE = gl.constexpr("{ .shared .align 1024 .b8 ring[1024]; mov.u32 $0, ring; }")
+_DECLARE = gl.constexpr("{ .shared .align 1024 .b8 barriers[1024]; mov.u32 $0, barriers; }")
 _INITIALISE = gl.constexpr("""{
 .reg .pred p; setp.ne.u32 p, $2, 0; mov.u32 $0, 0;
 @p mbarrier.init.shared::cta.b64 [$1], 128; @p mbarrier.init.shared::cta.b64 [$1 + 8], 8;
@@ -42,57 +42,57 @@ def _announce_asm(factors: int) -> str:
 
 @gluon.jit
 def create(STAGES: gl.constexpr) -> gl.tensor:
-    ring = gl.inline_asm_elementwise(_DECLARE, "=r", [], gl.int32, False, 1)
+    barriers = gl.inline_asm_elementwise(_DECLARE, "=r", [], gl.int32, False, 1)
     thread = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
     stage = thread % 32 * 4 + thread // 32  # a warp's lanes take turns at this, so the warps share it out
-    operands = ring + 32 * stage, (stage < STAGES).to(gl.int32)
+    operands = barriers + 32 * stage, (stage < STAGES).to(gl.int32)
     gl.inline_asm_elementwise(_INITIALISE, "=&r,r,r", operands, gl.int32, False, 1)
     barrier()
-    return ring
+    return barriers
 
 
 @gluon.jit
-def advance(cursor: gl.tuple, STAGES: gl.constexpr) -> gl.tuple:
-    stage, parity = cursor
+def advance(state: gl.tuple, STAGES: gl.constexpr) -> gl.tuple:
+    stage, phase = state
     wraps = stage == STAGES - 1
-    return gl.where(wraps, 0, stage + 1), parity ^ wraps.to(gl.int32)
+    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
 
 
 @gluon.jit
-def wait_until_free(ring: gl.tensor, cursor: gl.tuple) -> None:
-    gl.inline_asm_elementwise(_WAIT, "=r,r,r", [ring + 32 * cursor[0] + 8, cursor[1] ^ 1], gl.int32, False, 1)
+def producer_acquire(barriers: gl.tensor, state: gl.tuple) -> None:
+    gl.inline_asm_elementwise(_WAIT, "=r,r,r", [barriers + 32 * state[0] + 8, state[1] ^ 1], gl.int32, False, 1)
 
 
 @gluon.jit
 def announce(
-    ring: gl.tensor, cursor: gl.tuple, entry: gl.tensor, exists: gl.tensor, factors: gl.tensor, COUNT: gl.constexpr
+    barriers: gl.tensor, state: gl.tuple, entry: gl.tensor, exists: gl.tensor, factors: gl.tensor, COUNT: gl.constexpr
 ) -> None:
     """Copy a tile's entry, or zeros unless it exists, and its COUNT factors."""
-    operands = ring + 32 * cursor[0], entry, gl.where(exists, 8, 0), factors
+    operands = barriers + 32 * state[0], entry, gl.where(exists, 8, 0), factors
     gl.inline_asm_elementwise(_announce_asm(COUNT), "=&r,r,l,r,l", operands, gl.int32, False, 1)
 
 
 @gluon.jit
-def fill(ring: gl.tensor, cursor: gl.tuple) -> None:
+def producer_commit(barriers: gl.tensor, state: gl.tuple) -> None:
     """The stage is full once this thread's copies so far have landed, and those of the others."""
-    gl.inline_asm_elementwise(_FILL, "=r,r", [ring + 32 * cursor[0]], gl.int32, False, 1)
+    gl.inline_asm_elementwise(_FILL, "=r,r", [barriers + 32 * state[0]], gl.int32, False, 1)
 
 
 @gluon.jit
-def wait_until_full(ring: gl.tensor, cursor: gl.tuple) -> None:
-    gl.inline_asm_elementwise(_WAIT, "=r,r,r", [ring + 32 * cursor[0], cursor[1]], gl.int32, False, 1)
+def consumer_wait(barriers: gl.tensor, state: gl.tuple) -> None:
+    gl.inline_asm_elementwise(_WAIT, "=r,r,r", [barriers + 32 * state[0], state[1]], gl.int32, False, 1)
 
 
 @gluon.jit
-def announced(ring: gl.tensor, cursor: gl.tuple, COUNT: gl.constexpr) -> gl.tuple:
+def announced(barriers: gl.tensor, state: gl.tuple, COUNT: gl.constexpr) -> gl.tuple:
     """The tile, as `read_tile` gives it, and the factors, as `load_factors` does."""
     low, high, first, second = gl.inline_asm_elementwise(
-        "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4 + 16];", "=r,=r,=f,=f,r", [ring + 32 * cursor[0]],
+        "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4 + 16];", "=r,=r,=f,=f,r", [barriers + 32 * state[0]],
         (gl.int32, gl.int32, gl.float32, gl.float32), False, 1,
     )  # fmt: skip
     return unpack_tile(low, high), (first, second if COUNT == 2 else first)
 
 
 @gluon.jit
-def release(ring: gl.tensor, cursor: gl.tuple) -> None:
-    gl.inline_asm_elementwise(_RELEASE, "=r,r", [ring + 32 * cursor[0]], gl.int32, False, 1)
+def consumer_release(barriers: gl.tensor, state: gl.tuple) -> None:
+    gl.inline_asm_elementwise(_RELEASE, "=r,r", [barriers + 32 * state[0]], gl.int32, False, 1)

@@ -21,7 +21,7 @@ def opaque(value: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def end_role() -> None:
+def exit_warp() -> None:
     """Every role ends so. Returning to Gluon's dispatch loop would keep registers alive that the widest tile needs."""
     gl.inline_asm_elementwise("mov.u32 $0, 0; exit;", "=r", [], gl.int32, False, 1)
 

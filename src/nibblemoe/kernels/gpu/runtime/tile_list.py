@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 
 @gluon.jit
 def read_tile(tiles: gl.tensor, index: gl.tensor, capacity: gl.tensor) -> gl.tuple:
-    """The expert, the first place and the number of pairs, which is 0 after the last tile."""
+    """The expert, the first row and the number of pairs, which is 0 after the last tile."""
     entry = gl.load(tiles + index, index < capacity, 0, cache_modifier=".cg")
     return unpack_tile(entry.to(gl.int32), (entry >> 32).to(gl.int32))
 
