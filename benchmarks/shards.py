@@ -21,7 +21,8 @@ import torch.distributed as dist
 
 from benchmarks import results
 from nibblemoe import Fp4Experts, reference
-from nibblemoe.kernels.tuning import fp4 as plan
+from nibblemoe.kernels.tuning import fp4 as rules
+from nibblemoe.kernels.tuning.device import Gpu
 from nibblemoe.layers.shard import ExpertsShard, Whole
 from nibblemoe.layers.share import Cut, Share
 from nibblemoe.measure import timing
@@ -86,14 +87,14 @@ class Bench:
         if case.own_tokens:
             tune_for_arrivals(self.shard, self.shape.top_k)
 
-    def launches(self, case: Case, calls: list[Call], arch: int) -> list:
+    def launches(self, case: Case, calls: list[Call], gpu: Gpu) -> list:
         from nibblemoe.kernels.gpu.moe.experts import meta_launches
 
         self.tune(case)
         local, top_k, dtypes = self.shard.local, self.shape.top_k, (DTYPE, torch.int32, torch.float32)
-        plans = {plan.choose(local._spec, len(call.x), top_k, arch, False) for call in calls}
+        chosen = {rules.experts(local._spec, len(call.x), top_k, gpu, False) for call in calls}
         stored = local._spec, local._up.packed, local._down.packed
-        return [launch for each in plans for launch in meta_launches(*stored, top_k, dtypes, each, arch)]
+        return [launch for each in chosen for launch in meta_launches(*stored, top_k, dtypes, each, gpu)]
 
     def measure(self, case: Case, calls: list[Call]) -> dict:
         self.tune(case)
@@ -122,8 +123,8 @@ def measure(shape: Shape, chosen: list[Case], device: torch.device) -> dict:
     if on_gpu:
         from nibblemoe.kernels.gpu.runtime.launch import launcher
 
-        gpu = launcher(torch.cuda.current_device())  # compiles side by side
-        gpu.prepare([each for case in chosen for each in benches[case.share].launches(case, calls[case], gpu.arch)])
+        card = launcher(torch.cuda.current_device())  # compiles side by side
+        card.prepare([each for case in chosen for each in benches[case.share].launches(case, calls[case], card.gpu)])
     rows = [benches[case.share].measure(case, calls[case]) for case in chosen]
     dist.init_process_group("nccl" if on_gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:

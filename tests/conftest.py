@@ -1,16 +1,19 @@
+from contextlib import ExitStack
+
 import pytest
 import torch
 
 from nibblemoe.kernels.cpu import choice
-from nibblemoe.kernels.tuning import fp4 as plan
+from nibblemoe.kernels.tuning import fp4 as rules
+from nibblemoe.kernels.tuning import override, plans
 
 pytest.register_assert_rewrite("tests.builders")
 
 FORCED = {
-    "direct": lambda layer, tokens, top_k, arch, fp16: plan.direct(layer, tokens, top_k),
-    "gemv": lambda layer, tokens, top_k, arch, fp16: plan.gemv(layer, tokens, top_k),
-    "wgmma": plan.large,
-    "mma": lambda layer, tokens, top_k, arch, fp16: plan.Mma(fp8=plan.uses_fp8(layer, tokens, top_k)),
+    "direct": lambda layer, tokens, top_k, gpu, fp16: rules.direct(layer, tokens, top_k, gpu),
+    "gemv": lambda layer, tokens, top_k, gpu, fp16: rules.gemv(layer, tokens, top_k, gpu),
+    "wgmma": rules.gemm,
+    "mma": lambda layer, tokens, top_k, gpu, fp16: plans.Mma(fp8=rules.uses_fp8(layer, tokens, top_k)),
 }
 
 
@@ -24,6 +27,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def force():
+    """`override`, until the test ends."""
+    with ExitStack() as stack:
+        yield lambda **chosen: stack.enter_context(override(**chosen))
 
 
 def force_cpu_kernel(name, monkeypatch):
@@ -40,11 +50,11 @@ def target(request, monkeypatch):
 
 
 @pytest.fixture(params=[*choice.NAMES, *(pytest.param(name, marks=pytest.mark.gpu) for name in FORCED)])
-def backend(request, monkeypatch):
+def backend(request, monkeypatch, force):
     """As `target`, but on the GPU every call takes one family of kernels whatever its size."""
     if request.param in choice.NAMES:
         return force_cpu_kernel(request.param, monkeypatch)
     if request.param == "wgmma" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    monkeypatch.setattr(plan, "choose", FORCED[request.param])
+    force(experts=FORCED[request.param])
     return "cuda"

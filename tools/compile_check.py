@@ -21,17 +21,14 @@ import triton
 
 from nibblemoe.formats.activation import ACTIVATIONS, Activation
 from nibblemoe.kernels.gpu.moe.experts import meta_launches, possible_launches
-from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch, compile_launch
+from nibblemoe.kernels.gpu.runtime.launch import Launch, compile_launch
 from nibblemoe.kernels.spec import LayerSpec
-from nibblemoe.kernels.tuning.fp4 import OLDEST_FP8_ARCH, Direct, Gemv, Plan
+from nibblemoe.kernels.tuning.device import GPUS, H100, Gpu, gpu_for
+from nibblemoe.kernels.tuning.plans import Direct, Gemv, Plan
 from nibblemoe.measure.shapes import SHAPES
 from tools import cases as families
 from tools import sass
 from tools.tiles import covering_plans, most_top_k, packed_on_meta
-
-# The most shared memory that one program can have, in bytes.
-SHARED_LIMITS = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
-
 
 FAMILIES = ["experts", *(module.name for module in pkgutil.iter_modules(families.__path__))]
 
@@ -79,72 +76,73 @@ def all_cases() -> Iterator[Case]:
             yield Case(replace(_PLAIN, **_activation(name, gated=False)))
 
 
-def distinct_launches(cases: list[Case], arch: int) -> list[Launch]:
+def distinct_launches(cases: list[Case], gpu: Gpu) -> list[Launch]:
     found = {}
     for layer, top_k, dtype, biased, plan in cases:
-        layer = layer if arch >= OLDEST_FP8_ARCH else replace(layer, precision="w4a16")
+        layer = layer if gpu.fp8 else replace(layer, precision="w4a16")
         up, down = (packed_on_meta(side, biased, layer.block_scaled) for side in (layer.up, layer.down))
         dtypes = (dtype, torch.int64, dtype) if biased else (dtype, torch.int32, torch.float32)
         if plan is not None:
-            launches = meta_launches(layer, up, down, top_k, dtypes, plan, arch)
+            launches = meta_launches(layer, up, down, top_k, dtypes, plan, gpu)
         else:
             twins = layer, replace(layer, portable=True)
             launches = [
-                each for twin in twins for each in possible_launches(twin, up, down, 1 << 20, top_k, dtypes, arch)
+                each for twin in twins for each in possible_launches(twin, up, down, 1 << 20, top_k, dtypes, gpu)
             ]
         found |= {launch.variant(): launch for launch in launches}
     return list(found.values())
 
 
-def family_launches(family: str, arch: int, everything: bool) -> list[Launch]:
+def family_launches(family: str, gpu: Gpu, everything: bool) -> list[Launch]:
     """Those of the fused layer, or of a module in `tools.cases`."""
     if family == "experts":
-        return distinct_launches(list(all_cases() if everything else covering_cases()), arch)
-    listed = import_module(f"{families.__name__}.{family}").launches(Gpu(arch, 132), everything)
+        return distinct_launches(list(all_cases() if everything else covering_cases()), gpu)
+    listed = import_module(f"{families.__name__}.{family}").launches(gpu, everything)
     return list({launch.variant(): launch for launch in listed}.values())
 
 
-def examine(launch: Launch, arch: int) -> tuple[str, list[str]]:
+def examine(launch: Launch, gpu: Gpu) -> tuple[str, list[str]]:
     """The launch's digest, and its faults."""
-    compiled = compile_launch(launch, arch)
+    compiled = compile_launch(launch, gpu)
     binary = sass.disassemble(compiled.asm["cubin"])
     found = [f"wgmma operand race at {race}" for race in sass.operand_races(binary.instructions)[:3]]
     if binary.spilled_bytes:
         found.append(f"spills {binary.spilled_bytes} bytes at {binary.registers} registers")
-    if (shared := compiled.metadata.shared + binary.static_shared_bytes) > SHARED_LIMITS[arch]:
-        found.append(f"needs {shared} bytes of shared memory, of {SHARED_LIMITS[arch]}")
+    if (shared := compiled.metadata.shared + binary.static_shared_bytes) > gpu.shared_bytes:
+        found.append(f"needs {shared} bytes of shared memory, of {gpu.shared_bytes}")
     if sass.is_serialised(binary.instructions):
         found.append("ptxas serialised its wgmma instructions")
     return f"{binary.digest} {compiled.metadata.num_warps} warps {shared} bytes", found
 
 
-_jobs: list[tuple[Launch, int]] = []  # the workers are forked, and inherit these
+_jobs: list[tuple[Launch, Gpu]] = []  # the workers are forked, and inherit these
 
 
 def _check(index: int) -> tuple[str, list[str]]:
-    launch, arch = _jobs[index]
+    launch, gpu = _jobs[index]
     types = [str(getattr(argument, "dtype", "-")).removeprefix("torch.") for argument in launch.arguments[:8]]
     try:
-        digest, found = examine(launch, arch)
+        digest, found = examine(launch, gpu)
     except Exception as error:
         while isinstance(error.__cause__, triton.CompilationError):  # to the innermost call
             error = error.__cause__
         digest, found = "-", ["does not compile:\n" + "\n".join(str(error).splitlines()[-4:])]
     name = launch.kernel.__name__
-    faults = [f"sm_{arch} {name} {types} {launch.constants}: {fault}" for fault in found]
-    return f"sm_{arch} {digest} {name}", faults
+    faults = [f"sm_{gpu.arch} {name} {types} {launch.constants}: {fault}" for fault in found]
+    return f"sm_{gpu.arch} {digest} {name}", faults
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--all", action="store_true")
     parser.add_argument("--digests", action="store_true")
-    parser.add_argument("--arch", type=int, nargs="+", choices=SHARED_LIMITS, default=list(SHARED_LIMITS))
+    parser.add_argument("--arch", type=int, nargs="+", choices=GPUS, default=list(GPUS))
     parser.add_argument("--family", nargs="+", choices=FAMILIES, default=FAMILIES)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     options = parser.parse_args()
     for arch, family in product(options.arch, options.family):
-        _jobs.extend((launch, arch) for launch in family_launches(family, arch, options.all))
+        gpu = gpu_for(arch, H100.num_sms)  # one list for all; `covering_plans` has the tiles of other SM counts
+        _jobs.extend((launch, gpu) for launch in family_launches(family, gpu, options.all))
     failed = 0
     with multiprocessing.get_context("fork").Pool(options.jobs) as pool:
         for digest, faults in pool.imap(_check, range(len(_jobs))):

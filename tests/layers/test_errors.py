@@ -1,6 +1,7 @@
 """A mistake is an error that names the argument, what was expected and what came."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -101,7 +102,8 @@ def test_a_backward_pass_is_an_error_and_not_a_missing_gradient():
     ],
 )
 def test_a_gpu_that_cannot_run_the_layer_is_refused_with_the_reason(monkeypatch, capability, precision, message):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    card = SimpleNamespace(name="Card", major=capability[0], minor=capability[1], multi_processor_count=40)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Card")
     monkeypatch.setattr(ops, "gpu_kernels", ops.gpu_kernels.__wrapped__)
     monkeypatch.setitem(sys.modules, "nibblemoe.kernels.gpu.moe.experts", None)

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import nibblemoe as nm
-from nibblemoe.kernels.tuning import fp4 as plan
+from nibblemoe.kernels.tuning import fp4 as rules
+from nibblemoe.kernels.tuning import plans
 from nibblemoe.measure.error import worst_row_error
 from tests.builders import fp4, same_bits
 from tests.ops.views import placed, randn, repeated
@@ -64,16 +65,20 @@ def test_deepseeks_output_projection(precision):
     "chosen",
     [
         *linear_gemvs(),
-        plan.Tiled(plan.Mma(), 64),
-        *(plan.Tiled(plan.SMALL_WGMMA, width) for width in (16, 96)),
-        plan.Tiled(plan.LARGE_WGMMA, 160),
+        plans.Tiled(plans.Mma(), 64),
+        *(plans.Tiled(rules.SMALL_WGMMA, width) for width in (16, 96)),
+        plans.Tiled(rules.LARGE_WGMMA, 160),
     ],
 )
-def test_every_tile_on_a_ragged_layer(chosen, monkeypatch):
-    if isinstance(chosen, plan.Tiled) and chosen.kernel != plan.Mma() and torch.cuda.get_device_capability() != (9, 0):
+def test_every_tile_on_a_ragged_layer(chosen, monkeypatch, force):
+    if (
+        isinstance(chosen, plans.Tiled)
+        and chosen.kernel != plans.Mma()
+        and torch.cuda.get_device_capability() != (9, 0)
+    ):
         pytest.skip("needs a Hopper GPU")
-    monkeypatch.setattr(plan, "linear", lambda *call: chosen)
-    monkeypatch.setattr(plan, "linear_tokens_at_once", lambda layer: 333)
+    force(linear=chosen)
+    monkeypatch.setattr(rules, "linear_tokens_at_once", lambda layer: 333)
     check_grouped("cuda", (3, 300, 2064), (1, 17, 400))
 
 

@@ -31,13 +31,13 @@ WINDOWS = [
 
 
 @pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in FORCED)])
-def kernel(request, monkeypatch):
+def kernel(request, force):
     """A device. On the GPU, every call takes one kind of plan whatever its size."""
     if request.param == "cpu":
         return "cpu"
     if request.param == "wgmma" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    monkeypatch.setattr(plan, "choose", FORCED[request.param])
+    force(attention=FORCED[request.param])
     return "cuda"
 
 

@@ -12,6 +12,7 @@ pytest.importorskip("triton")
 
 import triton
 
+from nibblemoe.kernels.tuning.device import GPUS
 from tools import compile_check, sass
 
 ROOT = Path(__file__).parents[2]
@@ -23,7 +24,7 @@ def wait(pending):
     return f"WARPGROUP.DEPBAR.LE gsb0, {pending:#x}"
 
 
-@pytest.mark.parametrize("arch", compile_check.SHARED_LIMITS)
+@pytest.mark.parametrize("arch", GPUS)
 def test_covering_configurations_compile_without_faults(arch):
     command = [sys.executable, "-m", "tools.compile_check", "--arch", str(arch)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "src"), *sys.path])}
@@ -51,12 +52,12 @@ def test_operand_races_are_found(instructions, races):
 
 
 def launch_of(name, arch):
-    launches = compile_check.distinct_launches([next(compile_check.covering_cases())], arch)
+    launches = compile_check.distinct_launches([next(compile_check.covering_cases())], GPUS[arch])
     return next(launch for launch in launches if launch.kernel.__name__ == name)
 
 
 def test_a_weakened_wait_in_the_real_kernel_is_a_race():
-    binary = sass.disassemble(compile_check.compile_launch(launch_of("wgmma_gemm", 90), 90).asm["cubin"])
+    binary = sass.disassemble(compile_check.compile_launch(launch_of("wgmma_gemm", 90), GPUS[90]).asm["cubin"])
     assert sass.operand_races(binary.instructions) == []
     assert sass.operand_races([wait(1) if line == wait(0) else line for line in binary.instructions])
     assert not sass.is_serialised(binary.instructions)
@@ -71,7 +72,7 @@ def test_a_listing_is_read_without_its_scheduling_notes():
 def test_spills_and_shared_memory_are_faults():
     """A tile of 256 pairs is too much for both."""
     launch = launch_of("mma_gemm", 86)
-    _, found = compile_check.examine(launch._replace(constants=(launch.constants[0], 256, False)), 86)
+    _, found = compile_check.examine(launch._replace(constants=(launch.constants[0], 256)), GPUS[86])
     assert [fault.split()[0] for fault in found] == ["spills", "needs"]
 
 
@@ -83,7 +84,7 @@ def test_a_digest_follows_the_machine_code_and_not_the_source_text():
     )
     changed = launch._replace(constants=(launch.constants[0] - 1, *launch.constants[1:]))
     usual, same, other = (
-        compile_check.examine(each, 80)[0] for each in (launch, launch._replace(kernel=moved), changed)
+        compile_check.examine(each, GPUS[80])[0] for each in (launch, launch._replace(kernel=moved), changed)
     )
     assert moved.src != launch.kernel.src
     assert usual == same != other

@@ -6,8 +6,9 @@ from itertools import product
 import torch
 
 from nibblemoe.kernels.gpu.attention import schedule
-from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch
+from nibblemoe.kernels.gpu.runtime.launch import Launch
 from nibblemoe.kernels.paged import HEAD_SIZES, UNBOUNDED, Paged
+from nibblemoe.kernels.tuning.device import Gpu
 
 # Sequences, query tokens of each (None: decode without offsets), and keys of each.
 _FEW = [(1, None, 4096), (1, 4096, 4096)]

@@ -7,7 +7,8 @@ import torch
 from nibblemoe.formats.activation import Activation
 from nibblemoe.kernels.gpu.elementwise import norm, rotary, swiglu
 from nibblemoe.kernels.gpu.moe import permute, routing, unquantized
-from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch
+from nibblemoe.kernels.gpu.runtime.launch import Launch
+from nibblemoe.kernels.tuning.device import Gpu
 
 
 def launches(gpu: Gpu, everything: bool) -> Iterator[Launch]:

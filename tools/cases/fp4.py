@@ -11,9 +11,10 @@ from nibblemoe.formats.swizzle import assembled_rows, swizzled_bytes
 from nibblemoe.kernels.gpu.gemm import linear, swizzled_gemv
 from nibblemoe.kernels.gpu.moe.experts import possible_launches
 from nibblemoe.kernels.gpu.quant import quantize, swizzle
-from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch
+from nibblemoe.kernels.gpu.runtime.launch import Launch
 from nibblemoe.kernels.spec import LayerSpec, LinearSpec
-from nibblemoe.kernels.tuning import fp4 as plan
+from nibblemoe.kernels.tuning import fp4 as rules
+from nibblemoe.kernels.tuning.device import Gpu
 from tools.tiles import linear_gemvs, packed_on_meta
 
 _SILU = Activation.checked("silu", None, None, gated=True)
@@ -25,7 +26,7 @@ def _meta(*shape: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
 
 def launches(gpu: Gpu, everything: bool) -> Iterator[Launch]:
     """The short list leaves out GEMMs that the fused layer's own cases compile."""
-    for block_scaled in {False, gpu.arch // 10 in plan.BLOCK_SCALED_MAJORS}:
+    for block_scaled in {False, gpu.block_scaled_mma}:
         for launch in (*layer_launches(gpu, everything, block_scaled), *_linear(gpu, everything, block_scaled)):
             if everything or launch.kernel.__name__ not in (
                 "sort_pairs",
@@ -45,7 +46,7 @@ def layer_launches(gpu: Gpu, everything: bool, block_scaled: bool) -> Iterator[L
     for layer in (plain, ragged, ungated) if everything else (plain,):
         up, down = (packed_on_meta(side, layer is ragged, block_scaled) for side in (layer.up, layer.down))
         dtypes = torch.float16 if layer is ragged else torch.bfloat16, torch.int32, torch.float32
-        yield from possible_launches(layer, up, down, 1 << 20, 8, dtypes, gpu.arch)
+        yield from possible_launches(layer, up, down, 1 << 20, 8, dtypes, gpu)
 
 
 def _linear(gpu: Gpu, everything: bool, block_scaled: bool) -> Iterator[Launch]:
@@ -57,7 +58,7 @@ def _linear(gpu: Gpu, everything: bool, block_scaled: bool) -> Iterator[Launch]:
         for full_range in (False, True)
     ]
     for layer, dtype in cases if everything else cases[:1]:
-        chosen = [plan.linear(layer, tokens, *gpu, dtype == torch.float16) for tokens in (4, 100, 100_000)]
+        chosen = [rules.linear(layer, tokens, gpu, dtype == torch.float16) for tokens in (4, 100, 100_000)]
         x, out = (_meta(4, layer.groups, size, dtype=dtype) for size in (layer.columns, layer.rows))
         packed = packed_on_meta(layer.geometry, layer is not plain, block_scaled)
         for each in chosen + (linear_gemvs() if everything and not block_scaled else []):

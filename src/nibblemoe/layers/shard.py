@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from nibblemoe.formats.spec import FORMATS
-from nibblemoe.kernels.tuning.fp4 import MAX_TOP_K
+from nibblemoe.kernels.spec import MAX_TOP_K
 from nibblemoe.layers.experts import Fp4Experts, stream_experts
 from nibblemoe.layers.share import UNCUT, Share, narrow_inner
 from nibblemoe.layers.store import Projection

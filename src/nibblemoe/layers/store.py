@@ -10,11 +10,12 @@ from torch import nn
 
 from nibblemoe.formats import NVFP4, Fp4Tensor
 from nibblemoe.formats.input_scale import usable_scales
-from nibblemoe.kernels.cpu import StripLayout
+from nibblemoe.kernels.layouts import Layout
 from nibblemoe.kernels.layouts.block_scaled import BlockScaledLayout
 from nibblemoe.kernels.layouts.records import RecordLayout
+from nibblemoe.kernels.layouts.strips import StripLayout
 from nibblemoe.kernels.spec import Geometry, Packed
-from nibblemoe.kernels.tuning.fp4 import BLOCK_SCALED_MAJORS
+from nibblemoe.kernels.tuning.device import gpu_of
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,10 @@ def expert_groups(experts: int) -> Iterator[slice]:
     return (slice(start, min(start + step, experts)) for start in range(0, experts, step))
 
 
-def layout_for(geometry: Geometry, device: torch.device) -> StripLayout | RecordLayout | BlockScaledLayout:
+def layout_for(geometry: Geometry, device: torch.device) -> Layout:
     if device.type != "cuda":
         return StripLayout(geometry, device)
-    block_scaled = geometry.prefers_block_scaled and torch.cuda.get_device_capability(device)[0] in BLOCK_SCALED_MAJORS
+    block_scaled = geometry.prefers_block_scaled and gpu_of(device).block_scaled_mma
     return (BlockScaledLayout if block_scaled else RecordLayout)(geometry, device)
 
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from nibblemoe.kernels import cpu
-from nibblemoe.kernels.spec import LayerSpec, Packed
-from nibblemoe.kernels.tuning.fp4 import MAX_TOP_K, OLDEST_FP8_ARCH
+from nibblemoe.kernels.spec import MAX_TOP_K, LayerSpec, Packed
+from nibblemoe.kernels.tuning.device import gpu_of
 from nibblemoe.ops.checks import FLOATS, INDICES, check_activations, check_dtype, check_tensors
-from nibblemoe.ops.library import architecture, define, gpu_kernels
+from nibblemoe.ops.library import define, gpu_kernels
 
 
 def _run(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *stored: Any) -> torch.Tensor:
@@ -75,9 +75,9 @@ def check_device(precision: str, device: torch.device) -> None:
     """Refuse a device that cannot run a layer of this precision, before anything is moved there."""
     if device.type in ("cpu", "meta"):
         return
-    arch, name = architecture(device), torch.cuda.get_device_name(device)
-    if precision == "w4a8" and arch < OLDEST_FP8_ARCH:
-        raise RuntimeError(f"precision 'w4a8' needs FP8, from sm_{OLDEST_FP8_ARCH} on, and {name} is sm_{arch}")
+    if not (gpu := gpu_of(device)).fp8 and precision == "w4a8":
+        name = torch.cuda.get_device_name(device)
+        raise RuntimeError(f"precision 'w4a8' needs FP8, from sm_89 on, and {name} is sm_{gpu.arch}")
     gpu_kernels("moe.experts")
 
 

@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-from nibblemoe.kernels.tuning.fp4 import OLDEST_ARCH
-
 # Library.define costs a third of the host time of the custom_op decorator.
 _library = torch.library.Library("nibblemoe", "FRAGMENT")
 
@@ -49,17 +47,6 @@ class _NoBackward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> None:
         raise RuntimeError(f"{ctx.op.name()} is for inference and has no backward pass")
-
-
-def architecture(device: torch.device) -> int:
-    """The compute capability of a GPU that the kernels support, as in 90."""
-    if device.type != "cuda" or torch.version.hip:
-        raise RuntimeError(f"nibblemoe runs on the CPU and on NVIDIA GPUs, not on {device}")
-    major, minor = torch.cuda.get_device_capability(device)
-    if (arch := 10 * major + minor) < OLDEST_ARCH:
-        name = torch.cuda.get_device_name(device)
-        raise RuntimeError(f"the GPU kernels need sm_{OLDEST_ARCH} or later, and {name} is sm_{arch}")
-    return arch
 
 
 @cache

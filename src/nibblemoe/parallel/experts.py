@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 import torch.distributed as dist
 
-from nibblemoe.kernels.tuning.fp4 import MAX_TOP_K
+from nibblemoe.kernels.spec import MAX_TOP_K
 from nibblemoe.layers.shard import ExpertsShard, PartOfLayer
 from nibblemoe.parallel.dispatch import round_trip, tune_for_arrivals
 from nibblemoe.parallel.ranks import Ranks

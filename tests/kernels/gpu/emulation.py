@@ -1,6 +1,7 @@
 """The block-scaled kernels without their hardware: on an older GPU, or in Triton's interpreter on the CPU."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 import triton
@@ -9,8 +10,9 @@ from triton.runtime import interpreter
 
 from nibblemoe.kernels.gpu.gemm import block_scaled, linear
 from nibblemoe.kernels.gpu.moe import experts, sort
-from nibblemoe.kernels.gpu.runtime.launch import Gpu
+from nibblemoe.kernels.gpu.runtime.pdl import Pdl
 from nibblemoe.kernels.layouts.block_scaled import BlockScaledLayout
+from nibblemoe.kernels.tuning.device import GPUS, gpu_of
 
 
 @triton.jit
@@ -51,15 +53,14 @@ _EMULATED = triton.jit(block_scaled.block_scaled_gemm.fn)  # with a cache key of
 class Interpreter:
     """In the place of a `Launcher`."""
 
-    gpu = Gpu(80, 1)  # which chains no launches
-    arch, num_sms = gpu
+    gpu = GPUS[80]
 
     def run(self, launches):
         for launch in launches:
             if launch.kernel is sort.sort_pairs:
-                self.sort(dict(zip(launch.kernel.arg_names, launch.arguments + launch.constants, strict=True)))
+                self.sort(dict(zip(launch.kernel.arg_names, launch.arguments + launch.constants, strict=False)))
             else:
-                launch.kernel[launch.grid](*launch.arguments, *launch.constants)
+                launch.kernel[launch.grid](*launch.arguments, *launch.constants, Pdl(False, launch.last))
 
     def sort(self, given):
         ids, pair_to_row, width = given["ids"].flatten(), given["pair_to_row"], given["TILING"].width
@@ -95,6 +96,6 @@ def interpret(monkeypatch):
 
 def pretend(monkeypatch):
     """Make this GPU take the block-scaled kernels, with a stand-in for the one instruction that it lacks."""
-    monkeypatch.setattr("nibblemoe.layers.store.BLOCK_SCALED_MAJORS", torch.cuda.get_device_capability()[:1])
+    monkeypatch.setattr("nibblemoe.layers.store.gpu_of", lambda device: replace(gpu_of(device), block_scaled_mma=True))
     monkeypatch.setattr(block_scaled, "multiply", multiply)
     monkeypatch.setattr(block_scaled, "block_scaled_gemm", _EMULATED)

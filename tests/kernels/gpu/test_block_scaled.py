@@ -14,8 +14,8 @@ import triton
 import nibblemoe as nm
 from nibblemoe.kernels.gpu.gemm import block_scaled, linear
 from nibblemoe.kernels.gpu.gemm.dispatch import gemm_launch
-from nibblemoe.kernels.gpu.runtime.launch import Gpu, compile_launch
-from nibblemoe.kernels.tuning import fp4 as plan
+from nibblemoe.kernels.gpu.runtime.launch import compile_launch
+from nibblemoe.kernels.tuning.device import GPUS, gpu_of
 from nibblemoe.layers import block_scaled_check
 from nibblemoe.measure.error import TOLERANCE, layer_error, worst_row_error
 from nibblemoe.measure.shapes import Shape
@@ -34,19 +34,19 @@ def emulated(request, monkeypatch):
     if INTERPRETED:
         emulation.interpret(monkeypatch)
         monkeypatch.setattr(block_scaled_check, "BLOCK_SCALED_WIDTHS", (6,))  # the check at build time, on few rows
-    elif torch.cuda.get_device_capability()[0] not in plan.BLOCK_SCALED_MAJORS:
+    elif not gpu_of(torch.device("cuda")).block_scaled_mma:
         emulation.pretend(monkeypatch)
     return request.param
 
 
 @pytest.mark.parametrize(("arch", "instruction"), [(100, "tcgen05.mma"), (120, "mma.sync")])
-def test_the_native_instruction_is_the_only_product(arch, instruction, monkeypatch):
+def test_the_block_scaled_instruction_is_the_only_mma(arch, instruction, monkeypatch):
     monkeypatch.delenv("TRITON_STORE_BINARY_ONLY", raising=False)
-    launches = layer_launches(Gpu(arch, 1), everything=True, block_scaled=True)
+    launches = layer_launches(GPUS[arch], everything=True, block_scaled=True)
     ups = [each for each in launches if each.kernel is block_scaled.block_scaled_gemm and each.constants[3].gated]
     assert {(each.constants[3].block, each.constants[4]) for each in ups} == {(16, 16), (16, 128), (32, 16), (32, 128)}
     for launch in ups:
-        words = compile_launch(launch, arch).asm["ptx"].split()
+        words = compile_launch(launch, GPUS[arch]).asm["ptx"].split()
         products = {word for word in words if word.startswith(("mma.", "wgmma.", "tcgen05.mma"))}
         assert products
         assert all(word.startswith(instruction) and "kind::mxf4" in word and "block_scale" in word for word in products)

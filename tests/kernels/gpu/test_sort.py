@@ -7,7 +7,7 @@ pytest.importorskip("triton")
 
 from nibblemoe import Fp4Experts
 from nibblemoe.kernels.gpu.moe import experts, schedule
-from nibblemoe.kernels.tuning import fp4 as plan
+from nibblemoe.kernels.tuning import fp4 as rules
 from nibblemoe.measure.shapes import Shape
 from tests.builders import arguments, batch, on, poisoned
 
@@ -16,12 +16,12 @@ pytestmark = pytest.mark.gpu
 
 def stages(layer, x, ids, weights):
     """Each launch's arguments by name, after a call on the large-batch kernels."""
-    gpu = experts.launcher(x.get_device())
-    chosen = plan.large(layer._spec, *ids.shape, gpu.arch, False)
+    device = experts.launcher(x.get_device())
+    chosen = rules.gemm(layer._spec, *ids.shape, device.gpu, False)
     with poisoned():
         call = schedule.Call(layer._spec, x, ids, weights, layer._up.packed, layer._down.packed, torch.empty_like(x))
-        launches = schedule.launches(call, chosen, gpu.arch, gpu.num_sms)
-    gpu.run(launches)
+        launches = schedule.schedule(device.gpu, call, chosen).launches
+    device.run(launches)
     return [dict(zip(launch.kernel.arg_names, launch.arguments, strict=False)) for launch in launches]
 
 

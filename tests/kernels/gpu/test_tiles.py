@@ -1,10 +1,14 @@
 """Each tile that ships, whichever layer the rules keep it for."""
 
+from itertools import cycle
+
 import pytest
 import torch
 
 from nibblemoe import Fp4Experts
-from nibblemoe.kernels.tuning import fp4 as plan
+from nibblemoe.kernels.tuning import fp4 as rules
+from nibblemoe.kernels.tuning import plans
+from nibblemoe.kernels.tuning.device import GPUS, gpu_for
 from nibblemoe.measure.error import TOLERANCE, layer_error
 from nibblemoe.measure.shapes import Shape
 from tests.builders import arguments, batch, check, on, run
@@ -21,9 +25,10 @@ def tiles(chosen):
 
 def test_the_list_holds_every_tile_that_is_chosen():
     listed = set().union(*map(tiles, PLANS))
-    for layer, top_k in random_layers(1000):
+    gpus = cycle([*GPUS.values(), *(gpu_for(89, num_sms) for num_sms in (16, 24, 48, 58, 188))])
+    for (layer, top_k), gpu in zip(random_layers(3000), gpus, strict=False):
         for tokens in 1, 2, 3, 5, 9, 20, 50, 150, 500, 3000:
-            assert tiles(plan.choose(layer, tokens, top_k, 90, False)) <= listed
+            assert tiles(rules.experts(layer, tokens, top_k, gpu, False)) <= listed
 
 
 @pytest.mark.gpu
@@ -31,15 +36,15 @@ def test_the_list_holds_every_tile_that_is_chosen():
     ("chosen", "options"),
     [
         *((chosen, {}) for chosen in PLANS),
-        (plan.LARGE_WGMMA, {"activation": "gelu", "gated": False, "biases": True}),
-        (plan.FP8_WGMMA, {"activation": "gelu"}),
+        (rules.LARGE_WGMMA, {"activation": "gelu", "gated": False, "biases": True}),
+        (rules.FP8_WGMMA, {"activation": "gelu"}),
     ],
 )
-def test_a_ragged_layer_on_both_sides_of_every_width(chosen, options, monkeypatch):
+def test_a_ragged_layer_on_both_sides_of_every_width(chosen, options, force):
     fp8, arch = getattr(chosen, "fp8", False), torch.cuda.get_device_capability()
-    if (isinstance(chosen, plan.Wgmma) and arch != (9, 0)) or (fp8 and arch < (8, 9)):
+    if (isinstance(chosen, plans.Wgmma) and arch != (9, 0)) or (fp8 and arch < (8, 9)):
         pytest.skip("this GPU lacks the instructions")
-    monkeypatch.setattr(plan, "choose", lambda *call: chosen)
+    force(experts=chosen)
     top_k = min(2, most_top_k(chosen))
     shape = Shape(1104, 1104, len(PAIRS), top_k, **options)
     ids = torch.arange(len(PAIRS)).repeat_interleave(PAIRS)

@@ -15,8 +15,9 @@ import triton.language as tl
 
 from nibblemoe.kernels.gpu.gemm.unquantized import find_work
 from nibblemoe.kernels.gpu.moe import unquantized
-from nibblemoe.kernels.gpu.runtime.launch import Gpu
+from nibblemoe.kernels.gpu.runtime.pdl import Pdl
 from nibblemoe.kernels.tuning import unquantized as tuning
+from nibblemoe.kernels.tuning.device import GPUS
 
 INTERPRETED = triton.knobs.runtime.interpret
 BLOCKS = 3
@@ -31,11 +32,11 @@ def _all_work(tiles, out, BLOCKS: tl.constexpr, BLOCK_M: tl.constexpr):
 
 def listed_work(offsets, rows, zero_rest, device):
     """The expert, first row, number of rows and block of each program that has rows."""
-    listing, tiles = unquantized._list(Gpu(80, 1), torch.tensor(offsets, device=device), rows, 64, zero_rest=zero_rest)
+    listing, tiles = unquantized._list(GPUS[80], torch.tensor(offsets, device=device), rows, 64, zero_rest=zero_rest)
     tiles.fill_(2**20)
-    listing.kernel[listing.grid](*listing.arguments, *listing.constants)
+    listing.kernel[listing.grid](*listing.arguments, *listing.constants, Pdl(False, False))
     work = tiles.new_empty((len(tiles) * BLOCKS, 4))
-    _all_work[len(work),](tiles, work, BLOCKS, tuning.choose(rows, len(offsets) - 1, 64, 80).block_ms[-1])
+    _all_work[len(work),](tiles, work, BLOCKS, tuning.choose(rows, len(offsets) - 1, 64, GPUS[80]).block_ms[-1])
     return work[work[:, 2] > 0].tolist()
 
 

@@ -5,7 +5,7 @@ import torch
 
 from nibblemoe import Fp4Experts, Fp4Linear
 from nibblemoe.formats.spec import FORMATS
-from nibblemoe.kernels.cpu import StripLayout
+from nibblemoe.kernels.layouts.strips import StripLayout
 from nibblemoe.kernels.spec import Geometry
 from nibblemoe.layers import stored_form
 from tests.builders import fp4, poisoned, same_bits

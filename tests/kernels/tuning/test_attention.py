@@ -3,6 +3,7 @@ import random
 import pytest
 
 from nibblemoe.kernels.tuning.attention import MOST_SPLITS, Problem, choose
+from nibblemoe.kernels.tuning.device import H100, gpu_for
 
 
 def problem(sequences, each, keys, window=None):
@@ -23,7 +24,7 @@ def problem(sequences, each, keys, window=None):
     ],
 )
 def test_choices_on_an_h100(given, wgmma, splits):
-    plan = choose(given, 90, 132)
+    plan = choose(given, H100)
     assert (plan.wgmma, plan.splits) == (wgmma, splits)
 
 
@@ -32,7 +33,7 @@ def test_every_plan_can_run():
     for _ in range(2000):
         given = problem(*(int(2 ** draw.uniform(0, bits)) for bits in (10, 12)), int(2 ** draw.uniform(0, 20)) - 1)
         arch = draw.choice([80, 86, 89, 90, 100, 120])
-        plan = choose(given, arch, draw.randint(16, 190))
+        plan = choose(given, gpu_for(arch, draw.randint(16, 190)))
         assert 1 <= plan.filling <= plan.splits <= MOST_SPLITS
         assert not plan.wgmma or (arch, plan.splits) == (90, 1)
         assert given.items(plan.block_m) * plan.block_m >= given.tokens * given.kv_heads * given.group

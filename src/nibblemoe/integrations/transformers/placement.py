@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.integrations.accelerate import check_and_set_device_map
 
 from nibblemoe.integrations.transformers import Device, _private
-from nibblemoe.ops.library import architecture
+from nibblemoe.kernels.tuning.device import gpu_of
 
 
 @dataclass(frozen=True)
@@ -84,5 +84,5 @@ def usable(device: Device) -> torch.device:
         return torch.device("cpu")
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise RuntimeError(f"{device} is asked for, and PyTorch finds {torch.cuda.device_count()} CUDA devices")
-    architecture(device)
+    gpu_of(device)
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from nibblemoe.integrations.vllm import settings
-from nibblemoe.kernels.tuning.fp4 import MAX_TOP_K
+from nibblemoe.kernels.spec import MAX_TOP_K
+from nibblemoe.kernels.tuning.device import gpu_of
 from nibblemoe.layers.checks import MAX_EXPERTS
-from nibblemoe.ops.library import architecture
 
 _PLAIN_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2")
 _PLAIN_EXCHANGE = "allgather_reducescatter"  # the one that vLLM runs around any method; others need its own kernels
@@ -87,6 +87,6 @@ def _of_the_engine(layer: Any, config: Any) -> Iterator[str]:
         yield "weight transfer is configured, and packed experts cannot be reloaded"
     if (device := torch.device(moe.device)).type != "cpu":
         try:
-            architecture(device)
+            gpu_of(device)
         except RuntimeError as error:
             yield str(error)

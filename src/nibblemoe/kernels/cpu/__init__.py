@@ -5,10 +5,9 @@ import torch
 from nibblemoe.kernels.cpu import fused, plain
 from nibblemoe.kernels.cpu.choice import bf16_gemv_kernel, kernel_for
 from nibblemoe.kernels.cpu.threads import fork_safe
-from nibblemoe.kernels.layouts.strips import StripLayout
 from nibblemoe.kernels.spec import LayerSpec, LinearSpec, Packed
 
-__all__ = ["StripLayout", "activations", "kernel_for", "run_experts", "run_linear", "run_row"]
+__all__ = ["activations", "kernel_for", "run_experts", "run_linear", "run_row"]
 
 
 @fork_safe

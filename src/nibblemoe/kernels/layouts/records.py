@@ -52,8 +52,6 @@ def record_words(block: int) -> int:
 
 
 class RecordLayout:
-    """Reads and writes experts in a `Packed`. `full_range` turns true when a written expert needs it."""
-
     def __init__(self, geometry: Geometry, device: torch.device):
         self.geometry = geometry
         self.full_range = False
@@ -73,7 +71,6 @@ class RecordLayout:
         )
 
     def write(self, packed: Packed, experts: slice, weight: Fp4Tensor, bias: torch.Tensor | None) -> None:
-        """Store `weight` [n, matrices, N, K] and `bias` [n, matrices, N], which are on this device."""
         global_scales = weight.global_scale.cpu()
         if self.geometry.format == NVFP4:
             codes, scales, shifts = _encode_nvfp4(weight, global_scales)
@@ -94,7 +91,6 @@ class RecordLayout:
             packed.bias[experts] = self._to_rows(bias[..., None], 1)[..., 0]
 
     def read(self, packed: Packed, experts: slice) -> tuple[Fp4Tensor, torch.Tensor | None]:
-        """What `write` stored, with every weight's value unchanged."""
         spec, columns, records = self.geometry.format, self.geometry.columns, packed.weights[experts]
         words = records[..., :CODE_WORDS].unflatten(-1, (2, 8, 4, 2, 2)).permute(0, 1, 3, 6, 4, 2, 5, 7)
         codes = _gather_bits(words.reshape(len(records), self._groups * GROUP_ROWS, -1))

@@ -5,6 +5,9 @@ They see shapes only: the lengths stay on the device, so a table's capacity stan
 
 from typing import NamedTuple
 
+from nibblemoe.kernels.tuning.device import Gpu
+from nibblemoe.kernels.tuning.planner import planner
+
 MOST_SPLITS = 128
 LONG = 2048  # keys, beyond which one program could keep the others waiting
 
@@ -40,12 +43,21 @@ class Plan(NamedTuple):
     wgmma: bool = False
 
 
-def choose(problem: Problem, arch: int, num_sms: int) -> Plan:
+def _faults(plan: Plan, problem: Problem, gpu: Gpu) -> dict[str, bool]:
+    return {
+        f"sm_{gpu.arch} has no wgmma": plan.wgmma and not gpu.wgmma,
+        "the wgmma kernel takes 128 rows, and no splits": plan.wgmma and (plan.block_m, plan.splits) != (128, 1),
+        f"it needs 1 <= filling <= splits <= {MOST_SPLITS}": not 1 <= plan.filling <= plan.splits <= MOST_SPLITS,
+    }
+
+
+@planner("attention", Plan, _faults)
+def choose(problem: Problem, gpu: Gpu) -> Plan:
     rows = -(-problem.tokens * problem.group // max(problem.sequences, 1))
-    gains_by_splits = 3 * problem.busy(32) <= 2 * num_sms and problem.reach > 1024
-    if rows > (32 if arch == 90 else 64) and problem.capacity > 64 and not gains_by_splits:
-        return wgmma(problem) if arch == 90 else large_tile(problem)
-    return split(problem, small_tile(problem, rows), num_sms)
+    gains_by_splits = 3 * problem.busy(32) <= 2 * gpu.num_sms and problem.reach > 1024
+    if rows > gpu.attention_rows and problem.capacity > 64 and not gains_by_splits:
+        return wgmma(problem) if gpu.wgmma else large_tile(problem)
+    return split(problem, small_tile(problem, rows), gpu.num_sms)
 
 
 def wgmma(problem: Problem) -> Plan:

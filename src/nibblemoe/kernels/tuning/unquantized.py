@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-LONGEST_BAND = 10  # tiles of one expert that run side by side. Their rows must stay in L2 while the weights pass.
+from nibblemoe.kernels.tuning.device import Gpu
+from nibblemoe.kernels.tuning.planner import planner
 
 
 @dataclass(frozen=True)
@@ -19,18 +20,19 @@ class Tile:
     stages: int
 
 
-def choose(rows: int, experts: int, k: int, arch: int) -> Tile:
+@planner("unquantized", Tile, lambda tile, *_: {"`block_ms` must rise": list(tile.block_ms) != sorted(tile.block_ms)})
+def choose(rows: int, experts: int, k: int, gpu: Gpu) -> Tile:
     """`block_ms` does not depend on k, so a layer's two GEMMs share one list of tiles."""
-    hopper = arch == 90  # the others get tiles that fit 99 KB of shared memory
-    if rows <= 2 * experts:  # few programs, so each needs many loads in flight
-        return Tile((16,), 64, 128, 4, 8 if hopper and k >= 2048 else 4)
-    if rows <= 32 * experts:
+    few, some, many = (each * experts for each in gpu.unquantized_rows)
+    if rows <= few:  # few programs, so each needs many loads in flight
+        return Tile((16,), 64, 128, 4, 8 if gpu.wgmma and k >= 2048 else 4)
+    if rows <= some:
         return Tile((16, 32, 64), 64, 128, 4, 3)
-    if rows <= 96 * experts or not hopper:
+    if rows <= many or not gpu.wgmma:  # the others get tiles that fit 99 KB of shared memory
         return Tile((32, 64, 128), 128, 64, 8, 3)
     return Tile((32, 64, 128), 256, 64, 8, 4)
 
 
-def for_unaligned_loads(tile: Tile, arch: int) -> Tile:
-    """Unaligned values come one to a register, so far fewer fit. For sm_120, ptxas spills at a `block_k` of 32."""
-    return Tile(tile.block_ms[-1:], 64, 16 if arch >= 120 else 32, tile.warps, 2)
+def for_unaligned_loads(tile: Tile, gpu: Gpu) -> Tile:
+    """Unaligned values come one to a register, so far fewer fit."""
+    return Tile(tile.block_ms[-1:], 64, gpu.unaligned_block_k, tile.warps, 2)

@@ -6,9 +6,10 @@ import torch
 
 from nibblemoe.kernels.gpu.attention import split, wgmma
 from nibblemoe.kernels.gpu.attention.tiles import Layout
-from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch, run
+from nibblemoe.kernels.gpu.runtime.launch import Launch, run
 from nibblemoe.kernels.paged import Paged
 from nibblemoe.kernels.tuning import attention as tuning
+from nibblemoe.kernels.tuning.device import Gpu
 
 _INDICES = ("tables", "lengths", "offsets")  # may be slices of larger tensors
 
@@ -34,7 +35,7 @@ def schedule(gpu: Gpu, query: torch.Tensor, paged: Paged, out: torch.Tensor) -> 
     sequences, group, capacity = paged.tables.shape[0], heads // kv_heads, paged.capacity
     reach = min(capacity, paged.left + paged.right + 1)
     problem = tuning.Problem(tokens, sequences, paged.offsets is not None, kv_heads, group, size, capacity, reach)
-    plan = tuning.choose(problem, gpu.arch, gpu.num_sms)
+    plan = tuning.choose(problem, gpu)
     block_stride, head_stride, slot_stride, _ = paged.keys.stride()
     layout = Layout(
         kv_heads, group, size, block_size, block_stride, head_stride, slot_stride, plan.block_m, plan.block_n
@@ -46,25 +47,23 @@ def schedule(gpu: Gpu, query: torch.Tensor, paged: Paged, out: torch.Tensor) -> 
     if plan.wgmma:
         programs = min(items, gpu.num_sms)
         taken = (out.new_zeros if items > 2 * programs else out.new_empty)(1, dtype=torch.int32)
-        whole = *inputs, out, *numbers, items, taken
-        return [Launch(wgmma.wgmma_attention, (programs, 1, 1), plan.warps, whole, (layout, plan.stages), _INDICES)]
+        whole, constants = (*inputs, out, *numbers, items, taken), (layout, plan.stages)
+        return [Launch(wgmma.wgmma_attention, (programs, 1, 1), plan.warps, whole, constants, _INDICES, last=True)]
 
     parts, lse, merging = out, None, []
     if plan.splits > 1:
         parts = out.new_empty((tokens, heads, plan.splits, size), dtype=torch.float32)
         lse = parts.new_empty(parts.shape[:3])
-        merging = [_merge(gpu, parts, lse, out)]
+        merging = [_merge(parts, lse, out)]
     grid, arguments = (items, plan.splits, 1), (*inputs, parts, *numbers, lse, plan.filling)
-    return [
-        Launch(split.split_kv_attention, grid, plan.warps, arguments, (layout, gpu.chained), _INDICES, plan.stages),
-        *merging,
-    ]
+    attention = Launch(split.split_kv_attention, grid, plan.warps, arguments, (layout,), _INDICES, plan.stages)
+    return [attention._replace(last=not merging), *merging]
 
 
-def _merge(gpu: Gpu, parts: torch.Tensor, lse: torch.Tensor, out: torch.Tensor) -> Launch:
+def _merge(parts: torch.Tensor, lse: torch.Tensor, out: torch.Tensor) -> Launch:
     """One warp takes every split of a few columns."""
     tokens, heads, splits, size = parts.shape
     most = next(most for most in (8, 32, tuning.MOST_SPLITS) if splits <= most)
     columns = min(size, 1024 // most)
-    constants = size, most, columns, gpu.chained
-    return Launch(split.merge, (tokens * heads, size // columns, 1), 1, (parts, lse, out, splits), constants)
+    constants = size, most, columns
+    return Launch(split.merge, (tokens * heads, size // columns, 1), 1, (parts, lse, out, splits), constants, last=True)

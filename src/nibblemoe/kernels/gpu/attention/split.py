@@ -18,10 +18,10 @@ def split_kv_attention(
     query: tl.tensor, keys: tl.tensor, values: tl.tensor, tables: tl.tensor, lengths: tl.tensor, offsets: tl.tensor,
     out: tl.tensor, tokens: tl.tensor, sequences: tl.tensor, blocks: tl.tensor, query_stride: tl.tensor,
     table_stride: tl.tensor, capacity: tl.tensor, left: tl.tensor, ahead: tl.tensor, scale: tl.tensor,
-    lse: tl.tensor, filling: tl.tensor, L: tl.constexpr, CHAINED: tl.constexpr,
+    lse: tl.tensor, filling: tl.tensor, L: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `lse` [T, heads, splits], `out` is float32 [T, heads, splits, D]."""
-    pdl.wait(CHAINED, LAST=lse is None)
+    pdl.wait(PDL)
     batch = tables, lengths, tokens, sequences, table_stride, capacity, left, ahead
     tile, span, window = tiles.find(tl.program_id(0), tl.num_programs(0), offsets, batch, L)
     if tile[3] <= 0:
@@ -67,11 +67,11 @@ def split_kv_attention(
 @triton.jit
 def merge(
     parts: tl.tensor, lse: tl.tensor, out: tl.tensor, splits: tl.tensor,
-    SIZE: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr, CHAINED: tl.constexpr,
+    SIZE: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     row, split = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    pdl.wait(CHAINED, LAST=True)
+    pdl.wait(PDL)
     log = tl.load(lse + row * splits + split, split < splits, float("-inf"))
     part = tl.load(parts + (row * splits + split) * SIZE + column[None, :], split < splits, 0.0)
     weight = tl.exp2(log - tl.maximum(tl.max(log), tiles.LOWEST))

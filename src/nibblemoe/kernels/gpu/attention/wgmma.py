@@ -145,7 +145,7 @@ def wgmma_attention(
     query: gl.tensor, keys: gl.tensor, values: gl.tensor, tables: gl.tensor, lengths: gl.tensor, offsets: gl.tensor,
     out: gl.tensor, tokens: gl.tensor, sequences: gl.tensor, blocks: gl.tensor, query_stride: gl.tensor,
     table_stride: gl.tensor, capacity: gl.tensor, left: gl.tensor, ahead: gl.tensor, scale: gl.tensor,
-    items: gl.tensor, taken: gl.tensor, L: gl.constexpr, STAGES: gl.constexpr,
+    items: gl.tensor, taken: gl.tensor, L: gl.constexpr, STAGES: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """`taken` is a counter, which must start at 0 if there are more than two items a program."""
     dtype: gl.constexpr = query.dtype.element_ty
@@ -156,7 +156,7 @@ def wgmma_attention(
         pipeline.create(STAGES + QUERY_STAGES),
     )
     batch = tables, lengths, tokens, sequences, table_stride, capacity, left, ahead
-    pdl.wait(True, LAST=True)
+    pdl.wait(PDL)
     gl.warp_specialize(
         [
             (producer.produce, ((query, query_stride, keys, values), blocks, items, taken, offsets, batch, shared, L)),

@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 
 from nibblemoe.kernels.gpu.runtime import pdl
-from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch
+from nibblemoe.kernels.gpu.runtime.launch import Launch
 from nibblemoe.kernels.gpu.runtime.strides import alignment, power_of_two, row_strides, run_on_rows
+from nibblemoe.kernels.tuning.device import Gpu
 
 FEWEST_VALUES, MOST_VALUES = 1024, 16384  # that a program holds
 VALUES_PER_WARP = 512
@@ -24,7 +25,7 @@ def _load_sum(x: tl.tensor, residual: tl.tensor, column: tl.tensor, live: tl.ten
 def rms_norm_kernel(
     x: tl.tensor, residual: tl.tensor, out: tl.tensor, total: tl.tensor, weight: tl.tensor, eps: tl.tensor,
     rows: tl.tensor, x_stride: tl.tensor, residual_stride: tl.tensor, out_stride: tl.tensor, total_stride: tl.tensor,
-    H: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, UNIT: tl.constexpr, CHAINED: tl.constexpr,
+    H: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, UNIT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row's first BLOCK values stay in registers. Any others are read twice."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -35,7 +36,7 @@ def rms_norm_kernel(
         residual += row * residual_stride * UNIT
         total += row * total_stride * UNIT
     live = (row < rows) & (column < H)
-    pdl.wait(CHAINED, LAST=True)
+    pdl.wait(PDL)
     gains = tl.load(weight + column.broadcast_to(ROWS, BLOCK), live)
     values = _load_sum(x, residual, column, live)
     if residual is not None:
@@ -66,8 +67,8 @@ def schedule(
     warps = min(together * block // VALUES_PER_WARP, 16)
     unit, unaligned = alignment(x=x, residual=residual, out=out, total=total, weight=weight)
     arguments = x, residual, out, total, weight, eps, rows, *row_strides(unit, x, residual, out, total)
-    constants = hidden, together, block, unit, gpu.chained
-    return [Launch(rms_norm_kernel, (-(-rows // together), 1, 1), warps, arguments, constants, unaligned)]
+    constants = hidden, together, block, unit
+    return [Launch(rms_norm_kernel, (-(-rows // together), 1, 1), warps, arguments, constants, unaligned, last=True)]
 
 
 def rms_norm(

@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 
 from nibblemoe.kernels.gpu.runtime import pdl
-from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch
+from nibblemoe.kernels.gpu.runtime.launch import Launch
 from nibblemoe.kernels.gpu.runtime.strides import alignment, as_rows, power_of_two, run_on_rows
+from nibblemoe.kernels.tuning.device import Gpu
 
 VALUES, WARPS = 1024, 2  # of a program
 
@@ -89,12 +90,12 @@ def rope_kernel(
     entries: tl.tensor, sign: tl.tensor, table_stride: tl.tensor,
     q_token: tl.tensor, q_head: tl.tensor, q_out_token: tl.tensor, q_out_head: tl.tensor,
     k_token: tl.tensor, k_head: tl.tensor, k_out_token: tl.tensor, k_out_head: tl.tensor,
-    Q: tl.constexpr, K: tl.constexpr, UNIT: tl.constexpr, CHAINED: tl.constexpr,
+    Q: tl.constexpr, K: tl.constexpr, UNIT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """`q_token` and the like are strides. `sign` is -1 for the inverse."""
     token = (tl.program_id(0) // (Q.programs + K.programs)).to(tl.int64)
     block = tl.program_id(0) % (Q.programs + K.programs)
-    pdl.wait(CHAINED, LAST=True)
+    pdl.wait(PDL)
     position = tl.load(positions + token).to(tl.int64)
     angles = cos_sin + position * table_stride * UNIT, (position >= 0) & (position < entries), sign
     if block < Q.programs:
@@ -120,7 +121,7 @@ def schedule(
     numbers = entries, -1.0 if inverse else 1.0, *(stride // unit for stride in strides)
     grid = len(q) * sum(side.programs for side in sides), 1, 1
     arguments = q, k, q_out, k_out, positions, cos_sin, *numbers
-    return [Launch(rope_kernel, grid, WARPS, arguments, (*sides, unit, gpu.chained), (*unaligned, "positions"))]
+    return [Launch(rope_kernel, grid, WARPS, arguments, (*sides, unit), (*unaligned, "positions"), last=True)]
 
 
 def rope(

@@ -28,12 +28,12 @@ def block_scaled_gemm(
     x: tl.tensor, x_scales: tl.tensor, input_factors: tl.tensor, weights: tl.tensor, factors: tl.tensor,
     bias: tl.tensor, tiles: tl.tensor, out: tl.tensor,
     M: tl.constexpr, K: tl.constexpr, OUT_WIDTH: tl.constexpr, SPEC: tl.constexpr, BLOCK_N: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: 128 stored rows by a tile of up to BLOCK_N pairs. x and `out` are in sorted order."""
     BLOCK: tl.constexpr = SPEC.block
     ACTIVATION: tl.constexpr = SPEC.activation
-    pdl.wait(CHAINED)
+    pdl.wait(PDL)
     entry = tl.load(tiles + tl.program_id(1))
     expert, first, pairs = unpack_tile(entry.to(tl.int32), (entry >> 32).to(tl.int32))
     if pairs > 0:

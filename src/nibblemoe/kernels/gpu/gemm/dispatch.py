@@ -8,11 +8,12 @@ import torch
 from nibblemoe.kernels.gpu.gemm import block_scaled, gemv, mma, wgmma
 from nibblemoe.kernels.gpu.gemm.common import GemmSpec
 from nibblemoe.kernels.gpu.quant.inputs import Rows
-from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch
+from nibblemoe.kernels.gpu.runtime.launch import Launch
 from nibblemoe.kernels.layouts import block_scaled as layout
 from nibblemoe.kernels.layouts.records import GROUP_ROWS, STEP_COLUMNS, padded
 from nibblemoe.kernels.spec import Packed
-from nibblemoe.kernels.tuning.fp4 import BlockScaled, Gemv, Mma, Sorted, Wgmma
+from nibblemoe.kernels.tuning.device import Gpu
+from nibblemoe.kernels.tuning.plans import BlockScaled, Gemv, Mma, Sorted, Wgmma
 
 
 class Gemm(NamedTuple):
@@ -52,7 +53,7 @@ def gemm_launch(
     if isinstance(plan, Gemv):
         config = plan.down if gemm.spec.activation is None else plan.up
         grid = gemm.rows // (16 * config.m_tiles * config.groups), capacity, 1
-        constants = gemm.rows, given.rows.shape[1], gemm.spec, config, gpu.chained
+        constants = gemm.rows, given.rows.shape[1], gemm.spec, config
         return Launch(
             gemv.sorted_gemv, grid, config.split_k * config.groups, (*tensors, given.rows.stride(0) // 8), constants
         )
@@ -62,12 +63,12 @@ def gemm_launch(
         return Launch(wgmma.wgmma_gemm, grid, wgmma.WARPS, (*tensors, groups, steps, capacity), (spec, plan))
     if isinstance(plan, Mma):
         grid = -(-groups // mma.GROUPS), capacity, 1
-        return Launch(mma.mma_gemm, grid, mma.WARPS, (*tensors, groups, steps), (gemm.spec, plan.width, gpu.chained))
+        return Launch(mma.mma_gemm, grid, mma.WARPS, (*tensors, groups, steps), (gemm.spec, plan.width))
     rows = gemm.spec.matrices * layout.padded(out.shape[1])
     return Launch(
         block_scaled.block_scaled_gemm,
         (-(-gemm.rows // layout.TILE), capacity, 1),
         block_scaled.WARPS,
         (given.rows, given.scales, given.weights, *packed[:3], tiles, out),
-        (rows, layout.padded(gemm.columns), out.shape[1], gemm.spec, plan.width, gpu.chained),
+        (rows, layout.padded(gemm.columns), out.shape[1], gemm.spec, plan.width),
     )

@@ -158,11 +158,11 @@ def _outputs(values: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
 def direct_up(
     x: gl.tensor, weights: gl.tensor, factors: gl.tensor, bias: gl.tensor, ids: gl.tensor, routing_weights: gl.tensor,
     out: gl.tensor, experts: gl.tensor, top_k: gl.tensor, x_stride_8: gl.tensor,
-    M: gl.constexpr, K: gl.constexpr, SPEC: gl.constexpr, CFG: gl.constexpr, CHAINED: gl.constexpr,
+    M: gl.constexpr, K: gl.constexpr, SPEC: gl.constexpr, CFG: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """One row of programs for each pair, unsorted. `routing_weights` is None unless they apply to the input."""
     W: gl.constexpr = gl.num_warps()
-    pdl.wait(CHAINED)
+    pdl.wait(PDL)
     pair = gl.program_id(1)
     chosen = gl.load(ids + pair)
     if (chosen >= 0) & (chosen < experts):
@@ -184,7 +184,7 @@ def direct_up(
 def direct_down(
     h: gl.tensor, weights: gl.tensor, factors: gl.tensor, bias: gl.tensor, ids: gl.tensor, routing_weights: gl.tensor,
     out: gl.tensor, experts: gl.tensor, top_k: gl.tensor, hidden: gl.tensor,
-    M: gl.constexpr, K: gl.constexpr, SPEC: gl.constexpr, CFG: gl.constexpr, CHAINED: gl.constexpr,
+    M: gl.constexpr, K: gl.constexpr, SPEC: gl.constexpr, CFG: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """One row of programs for each token. Warps take its pairs, so the sum over warps is the combine."""
     W: gl.constexpr = gl.num_warps()
@@ -200,7 +200,7 @@ def direct_down(
     factor = gl.load(factors + expert, live, 0.0)
     if routing_weights is not None:
         weight = gl.load(routing_weights + pair, live, 0.0, cache_modifier=".cg").to(gl.float32)
-    pdl.wait(CHAINED, LAST=True)
+    pdl.wait(PDL)
     _, _, lane = axes(W, 64, CFG.width, _x_layout(W))
     x_rows = h + _per_warp(pair * K, lane) + lane * 0
     acc = _mainloop(prefetched, x_rows, (lane == 0) & _per_warp(live, lane), K, SPEC, CFG)
@@ -220,15 +220,15 @@ def direct_down(
 def sorted_gemv(
     x: gl.tensor, weights: gl.tensor, factors: gl.tensor, bias: gl.tensor, row_to_token: gl.tensor,
     input_weights: gl.tensor, tiles: gl.tensor, out: gl.tensor, x_stride_8: gl.tensor,
-    M: gl.constexpr, K: gl.constexpr, SPEC: gl.constexpr, CFG: gl.constexpr, CHAINED: gl.constexpr,
+    M: gl.constexpr, K: gl.constexpr, SPEC: gl.constexpr, CFG: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """One row of programs for each tile of pairs. Without `row_to_token`, x is in sorted order, as `out` is."""
     if row_to_token is not None:
-        pdl.wait(CHAINED)
+        pdl.wait(PDL)
     expert, first, pairs = read_tile(tiles, gl.program_id(1), gl.num_programs(1))
     prefetched = _prefetch_weights(weights, _warps() * 0 + expert, _warps() * 0 < pairs, M, K, SPEC, CFG)
     if row_to_token is None:
-        pdl.wait(CHAINED)
+        pdl.wait(PDL)
     for BLOCK_N in gl.static_range(8, gl.constexpr(CFG.width + 1), 8):
         if (pairs > BLOCK_N - 8) & (pairs <= BLOCK_N):
             _compute_tile(
@@ -265,17 +265,17 @@ def _compute_tile(
 def linear_gemv(
     x: gl.tensor, weights: gl.tensor, factors: gl.tensor, bias: gl.tensor, input_factors: gl.tensor, out: gl.tensor,
     tokens: gl.tensor, N: gl.tensor, x_stride_8: gl.tensor, group_stride_8: gl.tensor,
-    M: gl.constexpr, K: gl.constexpr, SPEC: gl.constexpr, CFG: gl.constexpr, CHAINED: gl.constexpr,
+    M: gl.constexpr, K: gl.constexpr, SPEC: gl.constexpr, CFG: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """x [T, G, K] to out [T, G, N], on a grid of rows by tiles of tokens by groups. `input_factors` is [G, T]."""
     W: gl.constexpr = gl.num_warps()
     first, group = gl.program_id(1) * CFG.width, gl.program_id(2)
     if input_factors is None:
-        pdl.wait(CHAINED, LAST=True)
+        pdl.wait(PDL)
     prefetched = _prefetch_weights(weights, _warps() * 0 + group, _warps() >= 0, M, K, SPEC, CFG)
     factor = load_factors(factors, group, SPEC)
     if input_factors is not None:
-        pdl.wait(CHAINED, LAST=True)
+        pdl.wait(PDL)
     _, _, lane = axes(W, 64, CFG.width, _x_layout(W))
     x_rows = x + ((first + lane).to(gl.int64) * x_stride_8 + group.to(gl.int64) * group_stride_8) * 8
     acc = reduce_split_k(_mainloop(prefetched, x_rows, lane < tokens - first, K, SPEC, CFG))

@@ -12,10 +12,12 @@ from nibblemoe.kernels.gpu.gemm import gemv
 from nibblemoe.kernels.gpu.gemm.common import GemmSpec
 from nibblemoe.kernels.gpu.gemm.dispatch import Gemm, Input, allocate_input, gemm_launch
 from nibblemoe.kernels.gpu.quant.inputs import prepare_groups
-from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch, aligned, launcher
+from nibblemoe.kernels.gpu.runtime.launch import Launch, aligned, launcher
 from nibblemoe.kernels.layouts.records import padded
 from nibblemoe.kernels.spec import LinearSpec, Packed
 from nibblemoe.kernels.tuning import fp4 as tuning
+from nibblemoe.kernels.tuning.device import Gpu
+from nibblemoe.kernels.tuning.plans import GemvConfig, Sorted, Tiled
 
 
 def run_linear(layer: LinearSpec, x: torch.Tensor, packed: Packed) -> torch.Tensor:
@@ -26,7 +28,7 @@ def run_linear(layer: LinearSpec, x: torch.Tensor, packed: Packed) -> torch.Tens
             return run_linear(layer, x, packed)
     device, out = launcher(index), x.new_empty((len(x), layer.groups, layer.rows))
     for rows, target in _parts(layer, aligned(x), out):
-        plan = tuning.linear(layer, len(rows), *device.gpu, x.dtype == torch.float16)
+        plan = tuning.linear(layer, len(rows), device.gpu, x.dtype == torch.float16)
         listed, result = launches(device.gpu, layer, rows, packed, target, plan)
         device.run(listed)
         if result is not target:
@@ -43,28 +45,25 @@ def _parts(layer: LinearSpec, x: torch.Tensor, out: torch.Tensor) -> Iterator[tu
 
 
 def launches(
-    gpu: Gpu,
-    layer: LinearSpec,
-    x: torch.Tensor,
-    packed: Packed,
-    out: torch.Tensor,
-    plan: tuning.GemvConfig | tuning.Tiled,
+    gpu: Gpu, layer: LinearSpec, x: torch.Tensor, packed: Packed, out: torch.Tensor, plan: GemvConfig | Tiled
 ) -> tuple[list[Launch], torch.Tensor]:
     """The launches, and where they leave the result: in `out` if they can write its shape."""
-    gemm = Gemm(GemmSpec(layer.geometry.format.block, layer.full_range, False, None), padded(layer.rows), layer.columns)
+    spec = GemmSpec(layer.geometry.format.block, layer.full_range, False, None)
+    gemm = Gemm(spec, padded(layer.rows), layer.columns)
     tokens, groups = x.shape[:2]
-    if isinstance(plan, tuning.GemvConfig):
+    if isinstance(plan, GemvConfig):
         listed, factors = [], None
         if layer.precision == "w4a4":
-            first, given = _lay_out(gpu, layer, gemm, x, packed, None, None, 1)
+            first, given = _lay_out(layer, gemm, x, packed, None, None, 1)
             listed, factors, x = [first], given.weights, given.rows.unflatten(0, (groups, tokens)).transpose(0, 1)
         grid = gemm.rows // (16 * plan.m_tiles), -(-tokens // plan.width), groups
         arguments = x, *packed[:3], factors, out, tokens, layer.rows, x.stride(0) // 8, x.stride(1) // 8
-        constants = gemm.rows, layer.columns, gemm.spec, plan, gpu.chained
-        return [*listed, Launch(gemv.linear_gemv, grid, plan.split_k, arguments, constants, unaligned=("out",))], out
+        constants = gemm.rows, layer.columns, gemm.spec, plan
+        listed.append(Launch(gemv.linear_gemv, grid, plan.split_k, arguments, constants, ("out",), last=True))
+        return listed, out
     kernel, width = plan
     tiles = x.new_empty(groups * -(-tokens // width), dtype=torch.int64)
-    first, given = _lay_out(gpu, layer, gemm, x, packed, kernel, tiles, width)
+    first, given = _lay_out(layer, gemm, x, packed, kernel, tiles, width)
     direct = groups == 1 and gemm.rows == layer.rows
     rows = out.view(tokens, -1) if direct else x.new_empty((groups * tokens, gemm.rows))
     result = out if direct else rows.view(groups, tokens, -1).transpose(0, 1)[..., : layer.rows]
@@ -72,11 +71,11 @@ def launches(
 
 
 def _lay_out(
-    gpu: Gpu, layer: LinearSpec, gemm: Gemm, x: torch.Tensor, packed: Packed,
-    kernel: tuning.Sorted | None, tiles: torch.Tensor | None, width: int,
+    layer: LinearSpec, gemm: Gemm, x: torch.Tensor, packed: Packed,
+    kernel: Sorted | None, tiles: torch.Tensor | None, width: int,
 ) -> tuple[Launch, Input]:  # fmt: skip
     tokens, groups = x.shape[:2]
     form, given = allocate_input(x, groups * tokens, gemm, kernel, rounds=layer.precision == "w4a4")
     outputs = given.rows, given.scales, given.weights, tiles
     arguments = x, packed.input_scales, *outputs, x.stride(0) // 8, x.stride(1) // 8, width
-    return Launch(prepare_groups, (tokens, groups, 1), form.warps, arguments, (form, gpu.chained)), given
+    return Launch(prepare_groups, (tokens, groups, 1), form.warps, arguments, (form,)), given

@@ -42,11 +42,11 @@ def _fetch(
 def mma_gemm(
     x: gl.tensor, weights: gl.tensor, factors: gl.tensor, bias: gl.tensor, row_to_token: gl.tensor,
     input_weights: gl.tensor, tiles: gl.tensor, out: gl.tensor, groups: gl.tensor, steps: gl.tensor,
-    SPEC: gl.constexpr, BLOCK_N: gl.constexpr, CHAINED: gl.constexpr,
+    SPEC: gl.constexpr, BLOCK_N: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """One program: 128 rows by up to BLOCK_N pairs. Without `row_to_token`, x is in sorted order, as `out` is."""
     table = make_table(x.dtype.element_ty)
-    pdl.wait(CHAINED)
+    pdl.wait(PDL)
     expert, first, pairs = read_tile(tiles, gl.program_id(1), gl.num_programs(1))
     if pairs > 0:
         dtype: gl.constexpr = x.dtype.element_ty

@@ -14,8 +14,9 @@ from nibblemoe.kernels.gpu.gemm.common import mma
 from nibblemoe.kernels.gpu.gemm.gemv import acc_layout, axes, reduce_split_k
 from nibblemoe.kernels.gpu.quant.swizzle import swizzled_offset
 from nibblemoe.kernels.gpu.runtime import pdl
-from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch, contiguous, run
+from nibblemoe.kernels.gpu.runtime.launch import Launch, contiguous, run
 from nibblemoe.kernels.gpu.runtime.primitives import opaque
+from nibblemoe.kernels.tuning.device import Gpu
 from nibblemoe.kernels.tuning.fp4 import swizzled_gemv
 
 # Dequantised values are 2^-7 of the true ones: a code lands 2^-126 too small, and 448 * 2^119 is the most that fits.
@@ -141,7 +142,7 @@ def swizzled_gemv_kernel(
     x: gl.tensor, x_scales: gl.tensor, codes: gl.tensor, scales: gl.tensor, alphas: gl.tensor, ids: gl.tensor,
     out: gl.tensor, alpha: gl.tensor, alpha_stride: gl.tensor, code_stride: gl.tensor, scale_stride: gl.tensor,
     tokens: gl.tensor, experts: gl.tensor,
-    N: gl.constexpr, K: gl.constexpr, UNIT: gl.constexpr, CFG: gl.constexpr, CHAINED: gl.constexpr,
+    N: gl.constexpr, K: gl.constexpr, UNIT: gl.constexpr, CFG: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """A grid of tokens by rows by slots; without `ids`, a program takes eight tokens.
 
@@ -151,7 +152,7 @@ def swizzled_gemv_kernel(
     STRIDE: gl.constexpr = CFG.split_k * CFG.k_steps
     first = gl.program_id(1) // 4 * (4 * R) + gl.program_id(1) % 4 * 8
     rows = first, 128 if N % 128 == 0 else N - first
-    pdl.wait(CHAINED, LAST=True)
+    pdl.wait(PDL)
     if ids is None:
         place = 8 * gl.program_id(0)
         expert, live, x_rows = gl.to_tensor(0).to(gl.int64), True, (place, tokens - place)
@@ -219,7 +220,8 @@ def gemv_launches(
         (-(-tokens // 8), across, 1) if ids is None else (tokens, across, ids.shape[1]),
         config.split_k,
         (x, x_scales, codes, scales, alphas, ids, out, *factor, *sizes),
-        (rows, 8 * words, unit, config, gpu.chained),
+        (rows, 8 * words, unit, config),
         unaligned=("x_scales", "scales", "alphas", "out", *(() if unit == 4 else ("codes",))),
+        last=True,
     )
     return [launch]

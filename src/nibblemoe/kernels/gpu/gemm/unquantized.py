@@ -46,11 +46,11 @@ def _load_bounds(offsets: tl.tensor, index: tl.tensor, experts: tl.tensor, rows:
 @triton.jit
 def list_tiles(
     offsets: tl.tensor, tiles: tl.tensor, rows: tl.tensor, capacity: tl.tensor, longest_band: tl.tensor,
-    BINS: tl.constexpr, BLOCK_M: tl.constexpr, ZERO_REST: tl.constexpr, CHAINED: tl.constexpr,
+    BINS: tl.constexpr, BLOCK_M: tl.constexpr, ZERO_REST: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for the rows before all experts', one for each expert, and one for the rest and the spare tiles."""
     own, experts, group = tl.program_id(0), tl.num_programs(0) - 2, tl.arange(0, BINS)
-    pdl.wait(CHAINED)
+    pdl.wait(PDL)
     starts = _load_bounds(offsets, group - 1, experts, rows)
     sizes = _load_bounds(offsets, group, experts, rows) - starts
     if not ZERO_REST:
@@ -108,11 +108,11 @@ def _mainloop(
 def grouped_gemm(
     x: tl.tensor, row_to_pair: tl.tensor, weight: tl.tensor, tiles: tl.tensor, out: tl.tensor,
     top_k: tl.tensor, x_stride: tl.tensor,
-    W: tl.constexpr, TILE: tl.constexpr, UNIT: tl.constexpr, CHAINED: tl.constexpr, LAST: tl.constexpr,
+    W: tl.constexpr, TILE: tl.constexpr, UNIT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `row_to_pair`, x holds tokens. There is a program for each tile and block of columns."""
     PART: tl.constexpr = TILE.block_n // W.parts
-    pdl.wait(CHAINED, LAST)
+    pdl.wait(PDL)
     expert, first, count, block = find_work(tiles, tl.program_id(0), (W.n + PART - 1) // PART, TILE.block_ms[-1])
     for choice in tl.static_range(len(TILE.block_ms)):
         if (count > (TILE.block_ms[choice - 1] if choice else 0)) & (count <= TILE.block_ms[choice]):
@@ -130,10 +130,10 @@ def grouped_gemm(
 @triton.jit
 def rescale_to_fp16(
     x: tl.tensor, pair_to_row: tl.tensor, routing_weights: tl.tensor, out: tl.tensor, scaled_weights: tl.tensor,
-    I: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    I: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Float32 rows to float16, each scaled by a power of two to peak below 16. Its pair's weight undoes the scale."""
-    pdl.wait(CHAINED)
+    pdl.wait(PDL)
     row = tl.load(pair_to_row + tl.program_id(0)).to(tl.int64)
     column = tl.arange(0, BLOCK)
     peak = tl.full([BLOCK], 2.0**-64, tl.float32)

@@ -31,7 +31,7 @@ from nibblemoe.kernels.gpu.gemm.staging import (
 from nibblemoe.kernels.gpu.runtime import pdl, pipeline
 from nibblemoe.kernels.gpu.runtime.primitives import axes, exit_warp, opaque
 from nibblemoe.kernels.gpu.runtime.tile_list import read_tile
-from nibblemoe.kernels.tuning.fp4 import Wgmma
+from nibblemoe.kernels.tuning.plans import Wgmma
 
 WARPS = 4  # in each of the three roles
 GROUPS = 8  # of 32 rows, in an item
@@ -255,7 +255,7 @@ def _consumer(
 def wgmma_gemm(
     x: gl.tensor, weights: gl.tensor, factors: gl.tensor, bias: gl.tensor, row_to_token: gl.tensor,
     input_weights: gl.tensor, tiles: gl.tensor, out: gl.tensor, groups: gl.tensor, steps: gl.tensor,
-    capacity: gl.tensor, SPEC: gl.constexpr, PLAN: gl.constexpr,
+    capacity: gl.tensor, SPEC: gl.constexpr, PLAN: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """Without `row_to_token`, x is in sorted order, as `out` is."""
     STAGES: gl.constexpr = PLAN.stages
@@ -268,7 +268,7 @@ def wgmma_gemm(
     barriers = pipeline.create(STAGES)
     blocks = ((groups + 7) // 8).to(gl.int64)
     work = groups, steps, gl.inline_asm_elementwise(_RECIPROCAL, "=l,l", [blocks], gl.int64, False, 1)
-    pdl.wait(True)
+    pdl.wait(PDL)
     gl.warp_specialize(
         [
             (_producer, (buffers, barriers, work, tiles, capacity, x, weights, factors, row_to_token, SPEC, PLAN)),

@@ -12,7 +12,7 @@ COLUMNS = 1024
 @triton.jit
 def combine(
     rows: tl.tensor, pair_to_row: tl.tensor, routing_weights: tl.tensor, out: tl.tensor, hidden_16: tl.tensor,
-    TOP_K: tl.constexpr, COLUMNS: tl.constexpr, CHAINED: tl.constexpr,
+    TOP_K: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """`routing_weights` is None if they were applied to the input. `rows` is padded to a multiple of 64 columns."""
     hidden = hidden_16 * 16
@@ -25,7 +25,7 @@ def combine(
         sorted_row = tl.load(pair_to_row + token * TOP_K + slot, cache_modifier=".cg")
         weight = 1.0 if routing_weights is None else tl.load(routing_weights + token * TOP_K + slot).to(tl.float32)
         slots += ((sorted_row, weight),)
-    pdl.wait(CHAINED, LAST=True)
+    pdl.wait(PDL)
     total = tl.zeros([COLUMNS], tl.float32)
     for slot in tl.static_range(TOP_K):
         sorted_row, weight = slots[slot]

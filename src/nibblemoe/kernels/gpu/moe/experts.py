@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from nibblemoe.kernels.gpu.moe.schedule import Call, launches
-from nibblemoe.kernels.gpu.quant.fp8 import quantize_rows
-from nibblemoe.kernels.gpu.runtime.launch import Launch, Launcher, aligned, launcher
+from nibblemoe.kernels.gpu.moe.schedule import Call, Schedule, schedule
+from nibblemoe.kernels.gpu.runtime.launch import Launch, aligned, launcher
 from nibblemoe.kernels.spec import LayerSpec, Packed
 from nibblemoe.kernels.tuning import fp4 as tuning
+from nibblemoe.kernels.tuning.device import Gpu
+from nibblemoe.kernels.tuning.plans import Plan
 
 
 def run_experts(
@@ -19,9 +20,9 @@ def run_experts(
         with torch.cuda.device(index):
             return run_experts(layer, x, ids, weights, up, down)
     out = x.new_empty(x.shape)
-    gpu = launcher(index)
-    for part in _parts(Call(layer, x, ids, weights, up, down, out), gpu):
-        gpu.run(part)
+    device = launcher(index)
+    for part in _parts(device.gpu, Call(layer, x, ids, weights, up, down, out)):
+        device.run(part.launches)
         del part  # so that the next part reuses its scratch memory
     return out
 
@@ -32,69 +33,59 @@ def activations(
     """For checks: what a call that rounds its GEMMs' inputs holds between them, [T, k, I], before rounding."""
     found = [x.new_empty((0, layer.inner), dtype=torch.bfloat16)]
     with torch.cuda.device(x.device):
-        gpu = launcher(x.get_device())
-        for part in _parts(Call(layer, x, ids, weights, up, down, x.new_empty(x.shape)), gpu):
-            gpu.run(part)
-            rounding = part[-3]
-            rows, pair_to_row = (
-                rounding.arguments[0],
-                rounding.arguments[rounding.kernel.arg_names.index("pair_to_row")],
-            )
-            stored = rows[pair_to_row].where(pair_to_row[:, None] >= 0, 0)
-            if rounding.kernel is quantize_rows or rounding.constants[0].was_permuted:
-                stored = stored.view(len(pair_to_row), -1, 8, 4, 2).transpose(2, 3).flatten(1)
+        device = launcher(x.get_device())
+        for part in _parts(device.gpu, Call(layer, x, ids, weights, up, down, x.new_empty(x.shape))):
+            assert part.pair_to_row is not None
+            device.run(part.launches)
+            stored = part.activations[part.pair_to_row].where(part.pair_to_row[:, None] >= 0, 0)
+            if part.permuted:
+                stored = stored.view(len(stored), -1, 8, 4, 2).transpose(2, 3).flatten(1)
             found.append(stored[:, : layer.inner])
     return torch.cat(found).unflatten(0, ids.shape)
 
 
-def _parts(call: Call, gpu: Launcher) -> Iterator[list[Launch]]:
+def _parts(gpu: Gpu, call: Call) -> Iterator[Schedule]:
     layer, x, ids, weights, up, down, out = call
     tokens, top_k = ids.shape
     if tokens == 0:
         return
-    plan = tuning.choose(layer, tokens, top_k, gpu.arch, x.dtype == torch.float16)
+    plan = tuning.experts(layer, tokens, top_k, gpu, x.dtype == torch.float16)
     whole, most = (x, ids, weights, out), tuning.tokens_at_once(layer, top_k)
     parts = [whole] if tokens <= most else zip(*(t.tensor_split(-(-tokens // most)) for t in whole), strict=True)
     for rows, chosen, chosen_weights, target in parts:
         part = Call(layer, aligned(rows), chosen.contiguous(), chosen_weights.contiguous(), up, down, target)
-        yield launches(part, plan, gpu.arch, gpu.num_sms)
+        yield schedule(gpu, part, plan)
 
 
 def warm_up(
     layer: LayerSpec, up: Packed, down: Packed, max_tokens: int, top_ks: Iterable[int], dtype: torch.dtype
 ) -> None:
     with torch.cuda.device(up.weights.device):
-        gpu = launcher(up.weights.get_device())
-        gpu.prepare(
+        device = launcher(up.weights.get_device())
+        device.prepare(
             launch
             for top_k in top_ks
             for ids_dtype in (torch.int32, torch.int64)
             for weights_dtype in (torch.float32, dtype)
             for launch in possible_launches(
-                layer, up, down, max_tokens, top_k, (dtype, ids_dtype, weights_dtype), gpu.arch
+                layer, up, down, max_tokens, top_k, (dtype, ids_dtype, weights_dtype), device.gpu
             )
         )
 
 
 def possible_launches(
-    layer: LayerSpec, up: Packed, down: Packed, max_tokens: int, top_k: int, dtypes: tuple[torch.dtype, ...], arch: int
+    layer: LayerSpec, up: Packed, down: Packed, max_tokens: int, top_k: int, dtypes: tuple[torch.dtype, ...], gpu: Gpu
 ) -> Iterator[Launch]:
     """A launch of every binary that calls with these dtypes of x, ids and weights can need."""
-    counts = range(1, min(max_tokens, tuning.largest_threshold(layer, top_k)) + 1)
-    for plan in dict.fromkeys(tuning.choose(layer, count, top_k, arch, dtypes[0] == torch.float16) for count in counts):
-        yield from meta_launches(layer, up, down, top_k, dtypes, plan, arch)
+    counts = range(1, min(max_tokens, tuning.largest_threshold(layer, top_k, gpu)) + 1)
+    for plan in dict.fromkeys(tuning.experts(layer, count, top_k, gpu, dtypes[0] == torch.float16) for count in counts):
+        yield from meta_launches(layer, up, down, top_k, dtypes, plan, gpu)
 
 
 def meta_launches(
-    layer: LayerSpec,
-    up: Packed,
-    down: Packed,
-    top_k: int,
-    dtypes: tuple[torch.dtype, ...],
-    plan: tuning.Plan,
-    arch: int,
+    layer: LayerSpec, up: Packed, down: Packed, top_k: int, dtypes: tuple[torch.dtype, ...], plan: Plan, gpu: Gpu
 ) -> list[Launch]:
     """A plan's launches on meta tensors: to compile, not to run."""
     widths = layer.hidden, top_k, top_k
     x, ids, weights = (torch.empty(1, w, dtype=d, device="meta") for w, d in zip(widths, dtypes, strict=True))
-    return launches(Call(layer, x, ids, weights, up, down, x), plan, arch, 1)
+    return schedule(gpu, Call(layer, x, ids, weights, up, down, x), plan).launches

@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 
 from nibblemoe.kernels.gpu.runtime import launch, pdl
-from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch
+from nibblemoe.kernels.gpu.runtime.launch import Launch
 from nibblemoe.kernels.gpu.runtime.strides import alignment, as_rows, power_of_two, row_strides
+from nibblemoe.kernels.tuning.device import Gpu
 
 COLUMNS, WARPS = 1024, 4  # of a program that copies
 _FEW_PAIRS = 512
@@ -27,12 +28,12 @@ def _load_experts(ids: tl.tensor, pair: tl.tensor, end: tl.tensor, experts: tl.t
 @triton.jit
 def sort_stably(
     ids: tl.tensor, pair_to_row: tl.tensor, row_to_pair: tl.tensor, counts: tl.tensor, offsets: tl.tensor,
-    pairs: tl.tensor, share: tl.tensor, CHUNK: tl.constexpr, CHAINED: tl.constexpr, LAST: tl.constexpr,
+    pairs: tl.tensor, share: tl.tensor, CHUNK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Program (e, p) places expert e's pairs among the p-th `share` of all. Expert E has the pairs with no row."""
     expert, experts, start = tl.program_id(0), tl.num_programs(0) - 1, tl.program_id(1) * share
     earlier, own = tl.zeros([CHUNK], tl.int32), tl.zeros([CHUNK], tl.int32)
-    pdl.wait(CHAINED, LAST)
+    pdl.wait(PDL)
     for first in range(0, pairs, CHUNK):
         found = _load_experts(ids, first + tl.arange(0, CHUNK), pairs, experts)
         earlier += (found < expert + (first < start).to(tl.int32)).to(tl.int32)
@@ -56,12 +57,12 @@ def expand_rows(
     x: tl.tensor, row_to_pair: tl.tensor, out: tl.tensor,
     rows: tl.tensor, tokens: tl.tensor, x_stride: tl.tensor,
     H: tl.constexpr, TOP_K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    UNIT: tl.constexpr, CHAINED: tl.constexpr,
+    UNIT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     ACROSS: tl.constexpr = (H + COLUMNS - 1) // COLUMNS
     row = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    pdl.wait(CHAINED, LAST=True)
+    pdl.wait(PDL)
     pair = tl.load(row_to_pair + row, row < rows, -1)[:, None]
     token = (pair // TOP_K).to(tl.int64)
     values = tl.load(x + token * x_stride * UNIT + column, (pair >= 0) & (token < tokens) & (column < H), 0.0)
@@ -72,14 +73,14 @@ def expand_rows(
 def combine_rows(
     rows: tl.tensor, pair_to_row: tl.tensor, routing_weights: tl.tensor, out: tl.tensor,
     count: tl.tensor, stride: tl.tensor,
-    H: tl.constexpr, TOP_K: tl.constexpr, COLUMNS: tl.constexpr, UNIT: tl.constexpr, CHAINED: tl.constexpr,
+    H: tl.constexpr, TOP_K: tl.constexpr, COLUMNS: tl.constexpr, UNIT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Unlike the FP4 layer's combine, this trusts neither the rows' width nor the indices."""
     ACROSS: tl.constexpr = (H + COLUMNS - 1) // COLUMNS
     token = (tl.program_id(0) // ACROSS).to(tl.int64)
     column = tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros([COLUMNS], tl.float32)
-    pdl.wait(CHAINED, LAST=True)
+    pdl.wait(PDL)
     for slot in tl.range(TOP_K, loop_unroll_factor=min(max(TOP_K, 1), 16)):
         row = tl.load(pair_to_row + token * TOP_K + slot).to(tl.int64)
         weight = tl.load(routing_weights + token * TOP_K + slot).to(tl.float32)
@@ -96,7 +97,7 @@ def schedule_sort(gpu: Gpu, ids: torch.Tensor, *order: torch.Tensor, last: bool 
     chunks = max(-(-pairs // chunk), 1)
     share = -(-chunks // max(2 * gpu.num_sms // bins, 1))
     grid = bins, -(-chunks // share), 1
-    return [Launch(sort_stably, grid, warps, (ids, *order, pairs, share * chunk), (chunk, gpu.chained, last))]
+    return [Launch(sort_stably, grid, warps, (ids, *order, pairs, share * chunk), (chunk,), last=last)]
 
 
 def schedule_expand(
@@ -107,8 +108,8 @@ def schedule_expand(
     together = 2 * COLUMNS // columns
     grid = -(-rows // together) * -(-hidden // columns), 1, 1
     arguments = x, row_to_pair, out, rows, len(x), *row_strides(unit, x)
-    constants = hidden, top_k, together, columns, unit, gpu.chained
-    return [Launch(expand_rows, grid, WARPS, arguments, constants, (*unaligned, "row_to_pair"))]
+    constants = hidden, top_k, together, columns, unit
+    return [Launch(expand_rows, grid, WARPS, arguments, constants, (*unaligned, "row_to_pair"), last=True)]
 
 
 def schedule_combine(
@@ -117,8 +118,8 @@ def schedule_combine(
     (tokens, hidden), (unit, unaligned) = out.shape, alignment(rows=rows)
     grid = tokens * -(-hidden // COLUMNS), 1, 1
     arguments = rows, pair_to_row, weights, out, len(rows), *row_strides(unit, rows)
-    constants = hidden, weights.shape[1], COLUMNS, unit, gpu.chained
-    return [Launch(combine_rows, grid, WARPS, arguments, constants, (*unaligned, "pair_to_row"))]
+    constants = hidden, weights.shape[1], COLUMNS, unit
+    return [Launch(combine_rows, grid, WARPS, arguments, constants, (*unaligned, "pair_to_row"), last=True)]
 
 
 def sort_by_expert(ids: torch.Tensor, *order: torch.Tensor) -> None:

@@ -12,8 +12,9 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from nibblemoe.kernels.gpu.runtime import launch, pdl
-from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch
+from nibblemoe.kernels.gpu.runtime.launch import Launch
 from nibblemoe.kernels.gpu.runtime.strides import as_rows, power_of_two
+from nibblemoe.kernels.tuning.device import Gpu
 
 _FIRST, _GONE = tl.constexpr(2**31 - 1), tl.constexpr(-(2**31))
 _EXPERTS_PER_WARP = 512
@@ -90,14 +91,14 @@ def _score(logits: tl.tensor, top: tl.tensor, total: tl.tensor, R: tl.constexpr)
 @triton.jit
 def route_kernel(
     logits: tl.tensor, bias: tl.tensor, ids: tl.tensor, topk_ids: tl.tensor, topk_weights: tl.tensor,
-    scale: tl.tensor, stride: tl.tensor, R: tl.constexpr, CHAINED: tl.constexpr,
+    scale: tl.tensor, stride: tl.tensor, R: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     place, slot = tl.arange(0, R.padded_groups * R.padded_size), tl.arange(0, R.padded_k)
     group, member = place // R.padded_size, place % R.padded_size
     expert, live = group * R.size + member, (group < R.groups) & (member < R.size)
     logits += token * stride
-    pdl.wait(CHAINED, LAST=True)
+    pdl.wait(PDL)
     keys = tl.load(logits + expert, live, float("-inf")).to(tl.float32)
     shift = 0.0 if bias is None else tl.load(bias + expert, live).to(tl.float32)
     top = tl.max(keys, 0)
@@ -133,7 +134,7 @@ def schedule(
     rule = Rule(scoring, renormalize, topk_ids.shape[1], groups, top_groups, logits.shape[1] // groups)
     warps = min(max(rule.padded_groups * rule.padded_size // _EXPERTS_PER_WARP, 1), 16)
     arguments = logits, bias, ids, topk_ids, topk_weights, scale, logits.stride(0)
-    return [Launch(route_kernel, (len(logits), 1, 1), warps, arguments, (rule, gpu.chained), ("logits", "bias"))]
+    return [Launch(route_kernel, (len(logits), 1, 1), warps, arguments, (rule,), ("logits", "bias"), last=True)]
 
 
 def route(logits: torch.Tensor, bias: torch.Tensor | None, ids: torch.Tensor | None, *arguments: object) -> None:

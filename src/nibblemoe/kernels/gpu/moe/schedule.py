@@ -20,10 +20,11 @@ from nibblemoe.kernels.gpu.gemm.dispatch import Gemm, Input, allocate_input, gem
 from nibblemoe.kernels.gpu.moe import combine, sort
 from nibblemoe.kernels.gpu.moe.tokens import copy_pieces
 from nibblemoe.kernels.gpu.quant import fp8, inputs
-from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch
+from nibblemoe.kernels.gpu.runtime.launch import Launch
 from nibblemoe.kernels.layouts.records import padded
 from nibblemoe.kernels.spec import LayerSpec, Packed
-from nibblemoe.kernels.tuning.fp4 import Direct, Gemv, Mma, Plan, Sorted, Wgmma
+from nibblemoe.kernels.tuning.device import Gpu
+from nibblemoe.kernels.tuning.plans import Direct, Mma, Plan, Sorted, Wgmma
 
 
 class Call(NamedTuple):
@@ -48,10 +49,17 @@ class _Order(NamedTuple):
     x_copy: torch.Tensor | None
 
 
-def launches(call: Call, plan: Plan, arch: int, num_sms: int) -> list[Launch]:
-    """Allocate the call's scratch memory and list its launches."""
-    gpu = Gpu(arch, num_sms)
-    return _direct(call, plan, gpu.chained) if isinstance(plan, Direct) else _sorted(call, plan, gpu)
+class Schedule(NamedTuple):
+    """A call's launches, and the scratch memory that holds the values between its GEMMs once they have run."""
+
+    launches: list[Launch]
+    activations: torch.Tensor  # [pairs, padded I], before any rounding
+    pair_to_row: torch.Tensor | None = None  # where a pair's activations are, if they are sorted
+    permuted: bool = False  # their columns are in the order of `moe.tokens`
+
+
+def schedule(gpu: Gpu, call: Call, plan: Plan) -> Schedule:
+    return _direct(call, plan) if isinstance(plan, Direct) else _sorted(gpu, call, plan)
 
 
 @lru_cache(maxsize=1024)
@@ -62,48 +70,50 @@ def _gemms(layer: LayerSpec) -> tuple[Gemm, Gemm]:
     return Gemm(up, inner * up.matrices, layer.hidden), Gemm(down, hidden, inner)
 
 
-def _direct(call: Call, plan: Direct, chained: bool) -> list[Launch]:
+def _direct(call: Call, plan: Direct) -> Schedule:
     layer, x, ids, weights, up, down, out = call
     (tokens, top_k), (first, second) = ids.shape, _gemms(layer)
     inner = x.new_empty((tokens * top_k, second.columns), dtype=torch.bfloat16)
     before, after = (weights, None) if layer.weight_on_input else (None, weights)
-    return [
-        Launch(
-            gemv.direct_up,
-            (first.rows // (16 * plan.up.m_tiles), tokens * top_k, 1),
-            plan.up.split_k,
-            (x, *up[:3], ids, before, inner, layer.experts, top_k, x.stride(0) // 8),
-            (first.rows, layer.hidden, first.spec, plan.up, chained),
-        ),
-        Launch(
-            gemv.direct_down,
-            (second.rows // (16 * plan.down.m_tiles), tokens, 1),
-            plan.down.split_k << (top_k - 1).bit_length(),
-            (inner, *down[:3], ids, after, out, layer.experts, top_k, layer.hidden),
-            (second.rows, second.columns, second.spec, plan.down, chained),
-        ),
-    ]
+    gate_up = Launch(
+        gemv.direct_up,
+        (first.rows // (16 * plan.up.m_tiles), tokens * top_k, 1),
+        plan.up.split_k,
+        (x, *up[:3], ids, before, inner, layer.experts, top_k, x.stride(0) // 8),
+        (first.rows, layer.hidden, first.spec, plan.up),
+    )
+    down_and_combine = Launch(
+        gemv.direct_down,
+        (second.rows // (16 * plan.down.m_tiles), tokens, 1),
+        plan.down.split_k << (top_k - 1).bit_length(),
+        (inner, *down[:3], ids, after, out, layer.experts, top_k, layer.hidden),
+        (second.rows, second.columns, second.spec, plan.down),
+        last=True,
+    )
+    return Schedule([gate_up, down_and_combine], inner)
 
 
-def _sorted(call: Call, plan: Sorted, gpu: Gpu) -> list[Launch]:
-    to_fp4, to_fp8 = call.layer.precision == "w4a4", isinstance(plan, Wgmma | Mma) and plan.fp8
-    sorting, order = _sort(call, plan, not (isinstance(plan, Gemv) or to_fp4 or to_fp8), gpu.chained)
-    result = [sorting]
+def _sorted(gpu: Gpu, call: Call, plan: Sorted) -> Schedule:
+    staged = isinstance(plan, Wgmma | Mma)
+    to_fp4, to_fp8 = call.layer.precision == "w4a4", getattr(plan, "fp8", False)
+    sorting, order = _sort(call, plan, copy_x=staged and not (to_fp4 or to_fp8))
+    launches, outputs = [sorting], []
     given = Input(call.x if order.x_copy is None else order.x_copy, order.row_to_token, order.input_weights)
     for gemm, packed in zip(_gemms(call.layer), (call.up, call.down), strict=True):
         if to_fp4:
-            rounding, given = _quantize_to_fp4(call, gemm, packed, given, order.pair_to_row, plan, gpu.chained)
-            result.append(rounding)
+            rounding, given = _quantize_to_fp4(call, gemm, packed, given, order.pair_to_row, plan)
+            launches.append(rounding)
         elif to_fp8:
-            rounding, given = _quantize_to_fp8(given, order.pair_to_row, gpu.chained)
-            result.append(rounding)
-        out = call.x.new_empty((call.ids.numel(), gemm.rows // gemm.spec.matrices), dtype=torch.bfloat16)
-        result.append(gemm_launch(gpu, gemm, packed, given, order.tiles, out, plan))
-        given = Input(out)
-    return [*result, _combine(call, given.rows, order.pair_to_row, gpu.chained)]
+            rounding, given = _quantize_to_fp8(given, order.pair_to_row)
+            launches.append(rounding)
+        outputs.append(call.x.new_empty((call.ids.numel(), gemm.rows // gemm.spec.matrices), dtype=torch.bfloat16))
+        launches.append(gemm_launch(gpu, gemm, packed, given, order.tiles, outputs[-1], plan))
+        given = Input(outputs[-1])
+    launches.append(_combine(call, given.rows, order.pair_to_row))
+    return Schedule(launches, outputs[0], order.pair_to_row, staged)
 
 
-def _sort(call: Call, plan: Sorted, copy_x: bool, chained: bool) -> tuple[Launch, _Order]:
+def _sort(call: Call, plan: Sorted, copy_x: bool) -> tuple[Launch, _Order]:
     layer, x, ids = call.layer, call.x, call.ids
     (tokens, top_k), pairs, width = ids.shape, ids.numel(), padded(layer.hidden)
     capacity = min(pairs, layer.experts + pairs // plan.tiling.width)
@@ -117,14 +127,13 @@ def _sort(call: Call, plan: Sorted, copy_x: bool, chained: bool) -> tuple[Launch
     programs = 1 + -(-pairs // sort.CHUNK.value) + (copy_pieces(tokens, width) if copy_x else 0)
     given = ids, call.weights if layer.weight_on_input else None, x if copy_x else None
     sizes = tokens, top_k, layer.experts, capacity, x.stride(0) // 8, layer.hidden // 16
-    constants = max(sort.FEWEST_BINS, 1 << (layer.experts - 1).bit_length()), plan.tiling, chained
+    constants = max(sort.FEWEST_BINS, 1 << (layer.experts - 1).bit_length()), plan.tiling
     return Launch(sort.sort_pairs, (programs, 1, 1), sort.WARPS, (*given, *order, *sizes), constants), order
 
 
 def _quantize_to_fp4(
-    call: Call, gemm: Gemm, packed: Packed, given: Input, pair_to_row: torch.Tensor, plan: Sorted,
-    chained: bool,
-) -> tuple[Launch, Input]:  # fmt: skip
+    call: Call, gemm: Gemm, packed: Packed, given: Input, pair_to_row: torch.Tensor, plan: Sorted
+) -> tuple[Launch, Input]:
     """Each pair has a row of its own, since the scale is its expert's."""
     is_sorted, pairs = given.row_to_token is None, call.ids.numel()
     form, rounded = allocate_input(call.x, pairs, gemm, plan, rounds=True)
@@ -132,23 +141,23 @@ def _quantize_to_fp4(
     sources = given.rows, call.ids, pair_to_row, None if given.weights is None else call.weights, packed.input_scales
     sizes = call.ids.shape[1], given.rows.stride(0) // 8
     arguments = *sources, rounded.rows, rounded.scales, rounded.weights, *sizes
-    return Launch(inputs.prepare_pairs, (pairs, 1, 1), form.warps, arguments, (form, is_sorted, chained)), rounded
+    return Launch(inputs.prepare_pairs, (pairs, 1, 1), form.warps, arguments, (form, is_sorted)), rounded
 
 
-def _quantize_to_fp8(given: Input, pair_to_row: torch.Tensor, chained: bool) -> tuple[Launch, Input]:
+def _quantize_to_fp8(given: Input, pair_to_row: torch.Tensor) -> tuple[Launch, Input]:
     count, columns = given.rows.shape
     rounded = pair_to_row.new_empty((count, padded(columns)), dtype=torch.float8_e4m3fn)
     scales = pair_to_row.new_empty(pair_to_row.shape, dtype=torch.float32)
     sizes = count, pair_to_row.shape[0] // count, given.rows.stride(0) // 8, columns // 16
     arguments = given.rows, pair_to_row, given.weights, rounded, scales, *sizes
     launch = Launch(
-        fp8.quantize_rows, (-(-count // fp8.WARPS), 1, 1), fp8.WARPS, arguments, (given.row_to_token is None, chained)
+        fp8.quantize_rows, (-(-count // fp8.WARPS), 1, 1), fp8.WARPS, arguments, (given.row_to_token is None,)
     )
     return launch, Input(rounded, given.row_to_token, scales)
 
 
-def _combine(call: Call, rows: torch.Tensor, pair_to_row: torch.Tensor, chained: bool) -> Launch:
+def _combine(call: Call, rows: torch.Tensor, pair_to_row: torch.Tensor) -> Launch:
     layer, (tokens, top_k) = call.layer, call.ids.shape
     grid = tokens * -(-layer.hidden // combine.COLUMNS), 1, 1
     arguments = rows, pair_to_row, None if layer.weight_on_input else call.weights, call.out, layer.hidden // 16
-    return Launch(combine.combine, grid, combine.WARPS, arguments, (top_k, combine.COLUMNS, chained))
+    return Launch(combine.combine, grid, combine.WARPS, arguments, (top_k, combine.COLUMNS), last=True)

@@ -109,7 +109,7 @@ def sort_pairs(
     row_to_token: gl.tensor, input_weights: gl.tensor, pair_to_row: gl.tensor, tiles: gl.tensor, x_copy: gl.tensor,
     tokens: gl.tensor, top_k: gl.tensor, experts: gl.tensor, capacity: gl.tensor,
     x_stride_8: gl.tensor, hidden_16: gl.tensor,
-    BINS: gl.constexpr, TILING: gl.constexpr, CHAINED: gl.constexpr,
+    BINS: gl.constexpr, TILING: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """If `input_weights` is given, it gets the routing weights in sorted order."""
     pairs = tokens * top_k
@@ -117,7 +117,7 @@ def sort_pairs(
     base = gl.inline_asm_elementwise(_declare_counters(BINS), "=r", [], gl.int32, False, 1)
     counters = base + 4 * gl.arange(0, BINS, gl.BlockedLayout([BINS // 256], [32], [8], [0]))
     _set(counters, 0)
-    pdl.wait(CHAINED)
+    pdl.wait(PDL)
     if gl.program_id(0) <= chunks:
         start = gl.maximum(gl.program_id(0) - 1, 0) * CHUNK
         pair = start + gl.arange(0, CHUNK, _SPREAD)

@@ -13,21 +13,22 @@ from nibblemoe.formats.activation import Activation
 from nibblemoe.kernels.gpu.gemm.unquantized import Matrices, grouped_gemm, list_tiles, rescale_to_fp16
 from nibblemoe.kernels.gpu.moe.permute import COLUMNS, WARPS, schedule_combine, schedule_sort
 from nibblemoe.kernels.gpu.runtime import launch
-from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch
+from nibblemoe.kernels.gpu.runtime.launch import Launch
 from nibblemoe.kernels.gpu.runtime.strides import VECTOR, alignment, as_rows, power_of_two, row_strides
 from nibblemoe.kernels.tuning import unquantized as tuning
+from nibblemoe.kernels.tuning.device import Gpu
 
 PAIRS_AT_ONCE = 2**17  # which bounds the scratch memory
 
 
 def _list(gpu: Gpu, offsets: torch.Tensor, rows: int, k: int, *, zero_rest: bool) -> tuple[Launch, torch.Tensor]:
     experts = len(offsets) - 1
-    block_m = tuning.choose(rows, experts, k, gpu.arch).block_ms[-1]
+    block_m = tuning.choose(rows, experts, k, gpu).block_ms[-1]
     capacity = min(rows, rows // block_m + experts + 2 * zero_rest)
     tiles = offsets.new_empty((capacity, 4), dtype=torch.int32)
     bins = power_of_two(experts + 2)
-    arguments = offsets, tiles, rows, capacity, tuning.LONGEST_BAND
-    constants = bins, block_m, zero_rest, gpu.chained
+    arguments = offsets, tiles, rows, capacity, gpu.unquantized_band
+    constants = bins, block_m, zero_rest
     warps = min(max(bins // 512, 1), 16)
     return Launch(list_tiles, (experts + 2, 1, 1), warps, arguments, constants, ("offsets",)), tiles
 
@@ -37,15 +38,15 @@ def _gemm(
     row_to_pair: torch.Tensor | None = None, activation: Activation | None = None, last: bool = False,
 ) -> Launch:  # fmt: skip
     (rows, n), (experts, _, k) = out.shape, weight.shape
-    matrices, tile = Matrices(n, k, weight.stride(), activation), tuning.choose(rows, experts, k, gpu.arch)
+    matrices, tile = Matrices(n, k, weight.stride(), activation), tuning.choose(rows, experts, k, gpu)
     unit, unaligned = alignment(x=x)
     along = weight if weight.stride(2) == 1 else weight.mT
     if unaligned or alignment(weight=along)[1] or along.stride(2) != 1 or along.shape[2] % VECTOR or k % VECTOR:
-        tile, unaligned = tuning.for_unaligned_loads(tile, gpu.arch), ("x", "weight")
+        tile, unaligned = tuning.for_unaligned_loads(tile, gpu), ("x", "weight")
     grid = len(tiles) * -(-n * matrices.parts // tile.block_n), 1, 1
     arguments = x, row_to_pair, weight, tiles, out, rows // len(x), *row_strides(unit, x)
-    constants = matrices, tile, unit, gpu.chained, last
-    return Launch(grouped_gemm, grid, tile.warps, arguments, constants, unaligned, tile.stages)
+    constants = matrices, tile, unit
+    return Launch(grouped_gemm, grid, tile.warps, arguments, constants, unaligned, tile.stages, last)
 
 
 def schedule_matmul(
@@ -63,6 +64,8 @@ def schedule_experts(
     order = [ids.new_empty(shape, dtype=torch.int32) for shape in (ids.shape, pairs, experts, experts + 1)]
     pair_to_row, row_to_pair, _, offsets = order
     listing, tiles = _list(gpu, offsets, pairs, hidden, zero_rest=False)
+    if len({tuning.choose(pairs, experts, k, gpu).block_ms[-1] for k in (hidden, size)}) > 1:
+        raise ValueError("an override must give a layer's two GEMMs the same largest `block_ms`")
     inner, rows = x.new_empty((pairs, size)), x.new_empty((pairs, hidden))
     activated = torch.empty_like(inner, dtype=torch.float32) if x.dtype == torch.float16 else inner
     launches = [*schedule_sort(gpu, ids, *order, last=False), listing]
@@ -70,7 +73,7 @@ def schedule_experts(
     if activated is not inner:
         scaled_weights = weights.new_empty(weights.shape, dtype=torch.float32)
         arguments = activated, pair_to_row, weights, inner, scaled_weights
-        launches.append(Launch(rescale_to_fp16, (pairs, 1, 1), WARPS, arguments, (size, COLUMNS, gpu.chained)))
+        launches.append(Launch(rescale_to_fp16, (pairs, 1, 1), WARPS, arguments, (size, COLUMNS)))
         weights = scaled_weights
     launches.append(_gemm(gpu, inner, down, tiles, rows))
     return launches + schedule_combine(gpu, rows, pair_to_row, weights, out)

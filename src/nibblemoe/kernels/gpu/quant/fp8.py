@@ -18,14 +18,14 @@ GAIN = gl.constexpr(16.0)
 def quantize_rows(
     x: gl.tensor, pair_to_row: gl.tensor, input_weights: gl.tensor, out: gl.tensor, scales: gl.tensor,
     count: gl.tensor, top_k: gl.tensor, x_stride_8: gl.tensor, columns_16: gl.tensor,
-    SORTED: gl.constexpr, CHAINED: gl.constexpr,
+    SORTED: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """Round each row, scaled by the power of two that puts its largest value in [128, 256).
 
     The rows are tokens, or if SORTED an up GEMM's outputs, with `top_k` 1. `scales` gets, for each row, what
     the accumulators of its row must be multiplied by.
     """
-    pdl.wait(CHAINED)
+    pdl.wait(PDL)
     columns = columns_16 * 16
     width = (columns + 63) // 64 * 64
     index = gl.program_id(0) * 4 + gl.arange(0, 4, gl.SliceLayout(1, _ROWS))[:, None]

@@ -84,10 +84,10 @@ def _write_row(
 def prepare_pairs(
     x: tl.tensor, ids: tl.tensor, pair_to_row: tl.tensor, routing_weights: tl.tensor, input_scales: tl.tensor,
     out: tl.tensor, out_scales: tl.tensor, factors: tl.tensor, top_k: tl.tensor, x_stride_8: tl.tensor,
-    R: tl.constexpr, SORTED: tl.constexpr, CHAINED: tl.constexpr,
+    R: tl.constexpr, SORTED: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """x is the tokens, or if SORTED an up GEMM's output. Any `routing_weights` multiply it before it is rounded."""
-    pdl.wait(CHAINED)
+    pdl.wait(PDL)
     pair = tl.program_id(0)
     sorted_row = tl.load(pair_to_row + pair)
     if sorted_row >= 0:
@@ -101,10 +101,10 @@ def prepare_pairs(
 @triton.jit
 def prepare_groups(
     x: tl.tensor, input_scales: tl.tensor, out: tl.tensor, out_scales: tl.tensor, factors: tl.tensor, tiles: tl.tensor,
-    x_stride_8: tl.tensor, group_stride_8: tl.tensor, tile_width: tl.tensor, R: tl.constexpr, CHAINED: tl.constexpr,
+    x_stride_8: tl.tensor, group_stride_8: tl.tensor, tile_width: tl.tensor, R: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A linear layer's x [T, G, K] to rows [G, T], on a grid of T by G. It lists their `tiles` as the sort would."""
-    pdl.wait(CHAINED)
+    pdl.wait(PDL)
     token, group, tokens = tl.program_id(0), tl.program_id(1), tl.num_programs(0)
     sorted_row = group * tokens + token
     if tiles is not None:

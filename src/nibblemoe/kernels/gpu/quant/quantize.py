@@ -8,7 +8,8 @@ from nibblemoe.formats.swizzle import swizzled_bytes
 from nibblemoe.kernels.gpu.quant.rounding import code_words, dynamic_scale, magnitude_bits, quantize_blocks
 from nibblemoe.kernels.gpu.quant.swizzle import swizzled_offset
 from nibblemoe.kernels.gpu.runtime import pdl
-from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch, contiguous, run
+from nibblemoe.kernels.gpu.runtime.launch import Launch, contiguous, run
+from nibblemoe.kernels.tuning.device import Gpu
 
 _PARTS = tl.constexpr(256)  # the most programs that search one matrix
 _SEARCHED = tl.constexpr(16384)  # values that one of them loads at once
@@ -16,8 +17,8 @@ _QUANTIZED = tl.constexpr(2048)  # values of a rounding program
 
 
 @triton.jit
-def amax_kernel(x: tl.tensor, found: tl.tensor, blocks: tl.tensor, parts: tl.tensor, CHAINED: tl.constexpr) -> None:
-    pdl.wait(CHAINED)
+def amax_kernel(x: tl.tensor, found: tl.tensor, blocks: tl.tensor, parts: tl.tensor, PDL: tl.constexpr) -> None:
+    pdl.wait(PDL)
     size = blocks.to(tl.int64) * 16
     x += tl.program_id(0) // parts * size
     largest = tl.zeros([_SEARCHED // 8], tl.int32)
@@ -32,7 +33,7 @@ def amax_kernel(x: tl.tensor, found: tl.tensor, blocks: tl.tensor, parts: tl.ten
 def quantize_kernel(
     x: tl.tensor, found: tl.tensor, given: tl.tensor, codes: tl.tensor, scales: tl.tensor, factors: tl.tensor,
     constant: tl.tensor, given_stride: tl.tensor, parts: tl.tensor, rows: tl.tensor, programs: tl.tensor,
-    K: tl.constexpr, BLOCK: tl.constexpr, SWIZZLED: tl.constexpr, CHAINED: tl.constexpr,
+    K: tl.constexpr, BLOCK: tl.constexpr, SWIZZLED: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """`programs` serve a matrix, in the order of its scales, padding included. Its global scale comes from `found`,
     else from `given`, else it is `constant`.
@@ -45,7 +46,7 @@ def quantize_kernel(
     row, column = index // ACROSS, index % ACROSS
     live = (row < rows) & (column < C)
     scale_bytes = tl.zeros([COUNT], tl.uint8)
-    pdl.wait(CHAINED, LAST=True)
+    pdl.wait(PDL)
     if start < rows * ACROSS:
         block = (matrix * rows * C + (row * C + column))[:, None]
         values = tl.load(x + block * BLOCK + tl.arange(0, BLOCK)[None, :], live[:, None], 1.0).to(tl.float32)
@@ -83,7 +84,7 @@ def quantize_launches(
     if global_scale is None:
         found = x.new_empty(matrices * parts, dtype=torch.int32)
         arguments = x, found, rows * columns // 16, parts
-        search.append(Launch(amax_kernel, (matrices * parts, 1, 1), 8, arguments, (gpu.chained,)))
+        search.append(Launch(amax_kernel, (matrices * parts, 1, 1), 8, arguments, ()))
     given = global_scale if isinstance(global_scale, torch.Tensor) else None
     count = swizzled_bytes(rows, columns // block) if swizzled else rows * columns // block
     programs = -(-count * block // _QUANTIZED.value)
@@ -93,7 +94,8 @@ def quantize_launches(
         (matrices * programs, 1, 1),
         4,
         (x, found, given, codes, scales, factors, *numbers, parts, rows, programs),
-        (columns, block, swizzled, gpu.chained),
+        (columns, block, swizzled),
         unaligned=("given", "codes", "scales"),
+        last=True,
     )
     return [*search, rounding]

@@ -6,8 +6,9 @@ import triton.language as tl
 
 from nibblemoe.formats.swizzle import padded_rows
 from nibblemoe.kernels.gpu.runtime import pdl
-from nibblemoe.kernels.gpu.runtime.launch import Gpu, Launch, contiguous, run
+from nibblemoe.kernels.gpu.runtime.launch import Launch, contiguous, run
 from nibblemoe.kernels.gpu.runtime.primitives import rising
+from nibblemoe.kernels.tuning.device import Gpu
 
 _WARPS = 4
 _COLUMNS = tl.constexpr(32)
@@ -34,14 +35,9 @@ def _move(plain: tl.tensor, rows: tl.tensor, tiles: tl.tensor, C: tl.constexpr, 
 
 @triton.jit
 def swizzle_tiles(
-    plain: tl.tensor,
-    swizzled: tl.tensor,
-    rows: tl.tensor,
-    C: tl.constexpr,
-    INVERSE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    plain: tl.tensor, swizzled: tl.tensor, rows: tl.tensor, C: tl.constexpr, INVERSE: tl.constexpr, PDL: tl.constexpr
 ) -> None:
-    pdl.wait(CHAINED, LAST=True)
+    pdl.wait(PDL)
     down, tile = (rows + 127) // 128, tl.program_id(0).to(tl.int64)
     first = tl.program_id(0) % down * 128
     _move(plain + (tile // down * rows + first) * C, rows - first, swizzled + tile * ((C + 3) // 4 * 512), C, INVERSE)
@@ -50,10 +46,10 @@ def swizzle_tiles(
 @triton.jit
 def assemble_tiles(
     plain: tl.tensor, offsets: tl.tensor, swizzled: tl.tensor, starts: tl.tensor, rows: tl.tensor, experts: tl.tensor,
-    C: tl.constexpr, BINS: tl.constexpr, CHAINED: tl.constexpr,
+    C: tl.constexpr, BINS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Every program finds its expert for itself. Those past the last expert write zeros."""
-    pdl.wait(CHAINED, LAST=True)
+    pdl.wait(PDL)
     expert = tl.arange(0, BINS)
     first = rising(tl.load(offsets + expert, expert < experts, 0), rows)
     end = tl.maximum(rising(tl.load(offsets + expert + 1, expert < experts, 0), rows), first)
@@ -85,7 +81,7 @@ def swizzle_launches(gpu: Gpu, plain: torch.Tensor, swizzled: torch.Tensor, inve
     """Contiguous, aligned bytes [..., R, C] and [..., S], not empty."""
     rows, columns = plain.shape[-2:]
     grid = plain.shape[:-2].numel() * padded_rows(rows) // 128, -(-columns // _COLUMNS.value), 1
-    return [Launch(swizzle_tiles, grid, _WARPS, (plain, swizzled, rows), (columns, inverse, gpu.chained))]
+    return [Launch(swizzle_tiles, grid, _WARPS, (plain, swizzled, rows), (columns, inverse), last=True)]
 
 
 def assemble_launches(
@@ -93,6 +89,6 @@ def assemble_launches(
 ) -> list[Launch]:
     (rows, columns), experts = plain.shape, len(offsets) - 1
     grid = max(1, len(swizzled) // 128), max(1, -(-columns // _COLUMNS.value)), 1
-    constants = columns, max(128, triton.next_power_of_2(experts)), gpu.chained
+    constants = columns, max(128, triton.next_power_of_2(experts))
     arguments = plain, offsets, swizzled, starts, rows, experts
-    return [Launch(assemble_tiles, grid, _WARPS, arguments, constants, unaligned=("offsets",))]
+    return [Launch(assemble_tiles, grid, _WARPS, arguments, constants, unaligned=("offsets",), last=True)]

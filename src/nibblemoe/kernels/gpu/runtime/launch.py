@@ -22,7 +22,8 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime import driver
 from triton.runtime.jit import JITCallable
 
-from nibblemoe.kernels.tuning.fp4 import OLDEST_ARCH
+from nibblemoe.kernels.gpu.runtime.pdl import Pdl
+from nibblemoe.kernels.tuning.device import Gpu, gpu_of
 
 _POINTERS = {
     torch.bfloat16: "*bf16",
@@ -37,9 +38,9 @@ _UNALIGNED = ("ids", "routing_weights")  # in any kernel
 
 
 class Launch(NamedTuple):
-    """One kernel call. The kernel's parameters are `arguments` (tensors, 32-bit numbers or None), then `constants`.
+    """One kernel call. Its parameters are `arguments` (tensors, 32-bit numbers or None), `constants`, and a `Pdl`.
 
-    Pointers are multiples of 16 bytes unless `unaligned` names them. Every kernel calls `pdl.wait`.
+    Pointers are multiples of 16 bytes unless `unaligned` names them.
     """
 
     kernel: Any
@@ -49,26 +50,12 @@ class Launch(NamedTuple):
     constants: tuple[Any, ...]
     unaligned: tuple[str, ...] = ()
     stages: int = 3  # of the loops that Triton pipelines
+    last: bool = False  # as in `Pdl`. A caller that follows this launch with another of ours can clear it
 
     def variant(self) -> tuple[Any, ...]:
         """Equal for launches that share a binary."""
         types = [getattr(argument, "dtype", argument is None) for argument in self.arguments]
-        return id(self.kernel), self.warps, self.constants, self.unaligned, self.stages, *types
-
-
-class Gpu(NamedTuple):
-    """What a choice of launches may depend on."""
-
-    arch: int
-    num_sms: int
-
-    @property
-    def chained(self) -> bool:
-        return has_dependent_launch(self.arch)
-
-
-def has_dependent_launch(arch: int) -> bool:
-    return arch >= 90
+        return id(self.kernel), self.warps, self.constants, self.unaligned, self.stages, self.last, *types
 
 
 def cache_key(function: JITCallable) -> str:
@@ -80,10 +67,10 @@ def cache_key(function: JITCallable) -> str:
     return function.cache_key
 
 
-def compile_launch(launch: Launch, arch: int) -> Any:
+def compile_launch(launch: Launch, gpu: Gpu) -> Any:
     cache_key(launch.kernel)
     names = launch.kernel.arg_names
-    constants = dict(zip(names[len(launch.arguments) :], launch.constants, strict=True))
+    constants = dict(zip(names[len(launch.arguments) :], (*launch.constants, Pdl(gpu.pdl, launch.last)), strict=True))
     signature, alignment = dict.fromkeys(names, "constexpr"), {}
     for index, (name, argument) in enumerate(zip(names, launch.arguments, strict=False)):
         if argument is None:
@@ -99,9 +86,9 @@ def compile_launch(launch: Launch, arch: int) -> Any:
         "num_warps": launch.warps,
         "num_stages": launch.stages,
         "enable_fp_fusion": True,
-        "launch_pdl": has_dependent_launch(arch),
+        "launch_pdl": gpu.pdl,
     }
-    target = GPUTarget("cuda", arch, 32)
+    target = GPUTarget("cuda", gpu.arch, 32)
     binary = triton.compile(source, target, options)
     if binary.metadata.num_warps == launch.warps and _spills(binary):  # specialised warps have a budget of their own
         # On some shapes ptxas spills a little to fit more programs on an SM. A stated limit stops it.
@@ -120,16 +107,9 @@ class Launcher:
     """The binaries loaded on one GPU, which must be the current device whenever a method is called."""
 
     def __init__(self, index: int):
-        properties = torch.cuda.get_device_properties(index)
-        self.index = index
+        self.index, self.gpu = index, gpu_of(torch.device("cuda", index))
+        self._pdl = Pdl(self.gpu.pdl, False), Pdl(self.gpu.pdl, True)
         self._current_stream = driver.active.get_current_stream
-        self.arch = 10 * properties.major + properties.minor
-        if self.arch < OLDEST_ARCH:
-            raise RuntimeError(
-                f"the GPU kernels need sm_{OLDEST_ARCH} or later, and {properties.name} is sm_{self.arch}"
-            )
-        self.num_sms = properties.multi_processor_count
-        self.gpu = Gpu(self.arch, self.num_sms)
         self.binaries: dict[tuple[Any, ...], Any] = {}
 
     def prepare(self, launches: Iterable[Launch]) -> None:
@@ -141,7 +121,7 @@ class Launcher:
             self.binaries.update(zip(missing, pool.map(self._load, missing.values()), strict=True))
 
     def _load(self, launch: Launch) -> Any:
-        binary = compile_launch(launch, self.arch)
+        binary = compile_launch(launch, self.gpu)
         torch.cuda.set_device(self.index)
         binary[launch.grid]  # loads the module and builds its launcher
         return binary
@@ -156,7 +136,7 @@ class Launcher:
             binaries = [self.binaries[launch.variant()] for launch in launches]
         stream = self._current_stream(self.index)
         for binary, launch in zip(binaries, launches, strict=True):
-            binary[launch.grid](*launch.arguments, *launch.constants, stream=stream)
+            binary[launch.grid](*launch.arguments, *launch.constants, self._pdl[launch.last], stream=stream)
 
 
 launcher = cache(Launcher)

@@ -1,17 +1,25 @@
-"""Programmatic dependent launch: on sm_90 and later a kernel starts while the one before it drains.
+"""Programmatic dependent launch (PDL): on sm_90 and later a kernel starts while the one before it drains.
 
-Every kernel calls `wait` before it writes anything or reads its predecessor's output, and lets its successor start
-only after that. So, before its own `wait`, a kernel may read whatever is older than its predecessor.
+Every kernel takes a `Pdl` as its last constant, and calls `wait` before it writes anything or reads its predecessor's
+output. It lets its successor start only after that. So, before its own `wait`, a kernel may read whatever is older
+than its predecessor.
 """
+
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 
 
+@dataclass(frozen=True)
+class Pdl:
+    enabled: bool
+    last: bool  # the next kernel may not be ours, so it is not released early
+
+
 @triton.jit
-def wait(CHAINED: tl.constexpr, LAST: tl.constexpr = False) -> None:
-    """The last kernel of a layer releases nobody early, since its successor is not ours."""
-    if CHAINED:
+def wait(PDL: tl.constexpr) -> None:
+    if PDL.enabled:
         tl.inline_asm_elementwise("griddepcontrol.wait; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
-        if not LAST:
+        if not PDL.last:
             tl.inline_asm_elementwise("griddepcontrol.launch_dependents; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)

@@ -1,0 +1,85 @@
+"""The plans of FP4 layers: which kernels run, and their tiles. A width is a tile's pairs, its BLOCK_N."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """An expert's pairs go to the fewest tiles of at most `width`, shared out as evenly as steps of `unit` allow."""
+
+    width: int
+    unit: int
+
+
+@dataclass(frozen=True)
+class GemvConfig:
+    """The tile of a GEMV, which streams weights from global memory straight into registers."""
+
+    split_k: int  # warps that share the K of one expert's rows
+    m_tiles: int  # 16-row tiles a warp: 1 or 2
+    k_steps: int  # 64-column steps that a warp loads at once
+    width: int = 8  # the most pairs in a tile: 8 or 16
+    groups: int = 1  # of 32 rows, whose warps share a program and so find the tokens in L1
+
+
+@dataclass(frozen=True)
+class Direct:
+    """No sort: each pair reads its expert by itself."""
+
+    up: GemvConfig
+    down: GemvConfig
+
+
+@dataclass(frozen=True)
+class Gemv:
+    up: GemvConfig
+    down: GemvConfig
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling(self.up.width, self.up.width)
+
+
+@dataclass(frozen=True)
+class Wgmma:
+    widths: tuple[int, ...]  # of tiles, rising
+    stages: int  # of the pipeline: as many as shared memory holds
+    fp8: bool = False
+    spare_shifts: bool = False  # pays where dequantising, not multiplying, sets the pace
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling(self.widths[-1], 32)
+
+
+@dataclass(frozen=True)
+class Mma:
+    width: int = 64
+    fp8: bool = False
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling(self.width, self.width)
+
+
+@dataclass(frozen=True)
+class BlockScaled:
+    """Block-scaled MMA, for w4a4."""
+
+    width: int
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling(self.width, self.width)
+
+
+Sorted = Gemv | Wgmma | Mma | BlockScaled  # which work through a list of tiles
+Plan = Direct | Sorted
+
+
+class Tiled(NamedTuple):
+    """A large-batch kernel under a linear layer, and the tokens of a tile."""
+
+    kernel: Wgmma | Mma | BlockScaled
+    width: int
