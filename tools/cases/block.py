@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from nibblemoe.formats.activation import Activation
+from nibblemoe.formats.activation import Curve
 from nibblemoe.kernels.gpu.elementwise import norm, rotary, swiglu
 from nibblemoe.kernels.gpu.moe import permute, routing, unquantized
 from nibblemoe.kernels.gpu.runtime.launch import Launch
@@ -58,4 +58,4 @@ def _ropes(gpu: Gpu, size: int, width: int, dtype: torch.dtype, interleaved: boo
 def _experts(gpu: Gpu, tokens: int, hidden: int, inner: int, dtype: torch.dtype) -> Iterator[Launch]:
     x, ids = _meta(tokens, hidden, dtype=dtype), _meta(tokens, 8, dtype=torch.int32)
     stacks = _meta(128, 2 * inner, hidden, dtype=dtype), _meta(128, hidden, inner, dtype=dtype)
-    yield from unquantized.schedule_experts(gpu, x, ids, _meta(tokens, 8), *stacks, Activation("silu", None, None), x)
+    yield from unquantized.schedule_experts(gpu, x, ids, _meta(tokens, 8), *stacks, Curve("sigmoid"), x)

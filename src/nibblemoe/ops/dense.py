@@ -118,7 +118,7 @@ def _experts(
     if not x.is_cuda:
         return reference.dense_experts(x, ids, weights, gate_up, down, activation, limit=limit)
     function = Activation.checked(activation, limit, None, gated=True)
-    gpu_kernels("moe.unquantized").dense_experts(x, ids, weights, gate_up, down, function, out)
+    gpu_kernels("moe.unquantized").dense_experts(x, ids, weights, gate_up, down, function.curve, out)
     return out
 
 

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from nibblemoe.formats.activation import Activation
-from nibblemoe.reference.experts import gated_activation
 from nibblemoe.reference.routing import route
 
 
@@ -37,7 +36,7 @@ def dense_experts(
         if 0 <= expert < len(down):
             token, slot = (topk_ids == expert).nonzero(as_tuple=True)
             gate, up = (x[token].float() @ gate_up[expert].float().T).chunk(2, dim=1)
-            rows = gated_activation(gate, up, function) @ down[expert].float().T
+            rows = function.apply(gate, up) @ down[expert].float().T
             out.index_add_(0, token, rows * topk_weights[token, slot, None].float())
     return out.to(x.dtype)
 

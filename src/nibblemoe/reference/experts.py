@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-from torch.nn import functional
 
 from nibblemoe.formats import Fp4Tensor
 from nibblemoe.formats.activation import Activation
@@ -77,11 +76,8 @@ class Stages:
             if self.precision == "w4a4":
                 rows, factor = self._to_fp4(rows * factor, expert, self.gate_input_scale, self.up_input_scale), 1
             up = self._project(rows, factor, self.up, self.up_bias, expert)
-            if self.gate is None:
-                inner[token, slot] = plain_activation(up, function)
-            else:
-                gate = self._project(rows, factor, self.gate, self.gate_bias, expert)
-                inner[token, slot] = gated_activation(gate, up, function)
+            gate = None if self.gate is None else self._project(rows, factor, self.gate, self.gate_bias, expert)
+            inner[token, slot] = function.apply(gate, up)
         return inner.bfloat16() if self.precision == "w4a8" else inner  # as it is stored before it is rounded to FP8
 
     def outputs(self, inner: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -111,19 +107,3 @@ class Stages:
         matrix = stack[expert].to(rows.device)
         product = fp8_rows(rows) @ fp8_weights(matrix).T if self.precision == "w4a8" else rows @ matrix.dequantize().T
         return product * factor + (0 if bias is None else bias[expert].to(product))
-
-
-def gated_activation(gate: torch.Tensor, up: torch.Tensor, function: Activation) -> torch.Tensor:
-    if function.limit is not None:
-        gate, up = gate.clamp(max=function.limit), up.clamp(-function.limit, function.limit)
-    if function.alpha is not None:
-        return gate * torch.sigmoid(function.alpha * gate) * (up + 1)
-    return plain_activation(gate, function) * up
-
-
-def plain_activation(values: torch.Tensor, function: Activation) -> torch.Tensor:
-    if function.name == "silu":
-        return functional.silu(values)
-    if function.name == "relu2":
-        return functional.relu(values).square()
-    return functional.gelu(values, approximate="tanh" if function.name == "gelu_tanh" else "none")

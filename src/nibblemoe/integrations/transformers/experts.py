@@ -17,7 +17,6 @@ from nibblemoe.checkpoint.models.families import Family
 from nibblemoe.formats.activation import ACTIVATIONS, Activation
 from nibblemoe.integrations.transformers import _private
 from nibblemoe.layers.shard import refuse_partial
-from nibblemoe.reference.experts import gated_activation, plain_activation
 
 
 class RoutedExperts(nn.Module):
@@ -122,7 +121,7 @@ def _identify_activation(module: Any, family: Family) -> Activation | None:
         theirs = module.act_fn(gate) * up
     slack = 1e-6 * (1 + up.abs())  # float32's error in an activation near 0, once multiplied by `up`
     for function in _candidates(module, family.gated):
-        ours = gated_activation(gate, up, function) if family.gated else plain_activation(up, function)
+        ours = function.apply(gate if family.gated else None, up)
         if ((theirs - ours).abs() <= 1e-5 * ours.abs() + slack).all():
             return function
     return None

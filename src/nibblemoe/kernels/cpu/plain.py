@@ -153,18 +153,7 @@ def _multiply(rows: torch.Tensor, weight: torch.Tensor, invariant: bool) -> torc
 
 def _activate(acc: torch.Tensor, activation: Activation) -> torch.Tensor:
     """[pairs, matrices, I] to [pairs, I]."""
-    first, up = acc[:, 0], acc[:, -1]
-    if activation.limit is not None:
-        first, up = first.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
-    if activation.alpha is not None:
-        return (first * activation.alpha).sigmoid_().mul_(first).mul_(up + 1)
-    if activation.name == "silu":
-        values = functional.silu(first)
-    elif activation.name == "relu2":
-        values = first.relu().square_()
-    else:
-        values = functional.gelu(first, approximate="none" if activation.name == "gelu" else "tanh")
-    return values.mul_(up) if acc.shape[1] == 2 else values
+    return activation.apply(acc[:, 0] if acc.shape[1] == 2 else None, acc[:, -1])
 
 
 @cache

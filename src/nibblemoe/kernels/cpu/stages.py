@@ -2,17 +2,17 @@
 
 import ctypes
 import math
+from dataclasses import astuple
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
-from nibblemoe.formats.activation import Activation
 from nibblemoe.kernels.cpu import jobs
 from nibblemoe.kernels.layouts.strips import stored_shape
 from nibblemoe.kernels.spec import Geometry, LayerSpec, LinearSpec, Packed
 
-_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2 u)
+_CURVES = {"sigmoid": jobs.SIGMOID, "erf": jobs.ERF, "relu2": jobs.RELU2}
 
 
 class Stage(NamedTuple):
@@ -36,8 +36,10 @@ class Stage(NamedTuple):
 def expert_stages(layer: LayerSpec) -> tuple[Stage, Stage]:
     on_input, by_block = layer.weight_on_input, not layer.batch_invariant
     first = on_input and layer.precision == "w4a4"  # elsewhere, weighing the accumulators comes to the same
+    kind, slope, cubic, up_offset, limit = astuple(layer.activation.curve)
+    activation = {"activation": _CURVES[kind], "slope": slope, "cubic": cubic * slope, "up_offset": up_offset}
     return (
-        _stage(layer.up, first, by_block, weigh_inputs=on_input and not first, **_activation_fields(layer.activation)),
+        _stage(layer.up, first, by_block, weigh_inputs=on_input and not first, limit=limit or math.inf, **activation),
         _stage(layer.down, False, by_block, weigh_outputs=not on_input, combine=True),
     )
 
@@ -53,14 +55,3 @@ def _stage(geometry: Geometry, weighs_first: bool, by_block: bool, **fields: Any
     buffers = (torch.uint8, shape), numbers, (torch.float32, (*shape[:2], geometry.rows)), numbers
     fixed = jobs.Gemm(geometry.matrices, geometry.rows, shape[3], shape[4], by_block, **fields)
     return Stage(geometry, jobs.pack(fixed), weighs_first, buffers)
-
-
-def _activation_fields(activation: Activation) -> dict[str, Any]:
-    fields: dict[str, dict[str, Any]] = {
-        "silu": {"activation": jobs.SIGMOID},
-        "swiglu_oai": {"activation": jobs.SIGMOID, "slope": activation.alpha, "up_offset": 1.0},
-        "gelu_tanh": {"activation": jobs.SIGMOID, "slope": _GELU_SLOPE, "cubic": 0.044715 * _GELU_SLOPE},
-        "gelu": {"activation": jobs.ERF},
-        "relu2": {"activation": jobs.RELU2},
-    }
-    return fields[activation.name] | {"limit": activation.limit or math.inf}

@@ -1,4 +1,4 @@
-"""The activations on float32 values, for Triton and Gluon kernels alike. A is an `Activation`."""
+"""The activations on float32 values, for Triton and Gluon kernels alike. A is a `Curve`."""
 
 import triton
 import triton.language as tl
@@ -9,22 +9,17 @@ def gated(gate: tl.tensor, up: tl.tensor, A: tl.constexpr) -> tl.tensor:
     if A.limit is not None:  # written so that NaN passes through
         gate = tl.where(gate > A.limit, A.limit, gate)
         up = tl.where(up > A.limit, A.limit, tl.where(up < -A.limit, -A.limit, up))
-    if A.name == "swiglu_oai":
-        return gate * sigmoid(gate, A.alpha) * (up + 1.0)
-    else:
-        return activate(gate, A) * up
+    return activate(gate, A) * (up + A.up_offset if A.up_offset != 0 else up)
 
 
 @triton.jit
 def activate(x: tl.tensor, A: tl.constexpr) -> tl.tensor:
-    if A.name == "silu":
-        return x * sigmoid(x, 1.0)
-    elif A.name == "gelu_tanh":
-        return x * sigmoid(x + 0.044715 * x * x * x, 1.5957691216057308)  # (1 + tanh z) / 2 is sigmoid(2 z)
-    elif A.name == "gelu":
+    if A.kind == "sigmoid":
+        return x * sigmoid(x + A.cubic * x * x * x if A.cubic != 0 else x, A.slope)
+    elif A.kind == "erf":
         return 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
     else:
-        tl.static_assert(A.name == "relu2")
+        tl.static_assert(A.kind == "relu2")
         return tl.where(x < 0, 0.0, x * x)
 
 

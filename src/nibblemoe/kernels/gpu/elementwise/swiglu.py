@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from nibblemoe.formats.activation import Activation
+from nibblemoe.formats.activation import Curve
 from nibblemoe.kernels.gpu.elementwise.activation import gated
 from nibblemoe.kernels.gpu.runtime import pdl
 from nibblemoe.kernels.gpu.runtime.launch import Launch
@@ -32,7 +32,7 @@ def silu_and_mul_kernel(
 def schedule(gpu: Gpu, x: torch.Tensor, out: torch.Tensor, limit: float | None) -> list[Launch]:
     unit, unaligned = alignment(x=x, out=out)
     arguments = x, out, len(x), *row_strides(unit, x, out)
-    grid, constants = (-(-out.numel() // BLOCK), 1, 1), (out.shape[1], Activation("silu", limit, None), BLOCK, unit)
+    grid, constants = (-(-out.numel() // BLOCK), 1, 1), (out.shape[1], Curve("sigmoid", limit=limit), BLOCK, unit)
     return [Launch(silu_and_mul_kernel, grid, WARPS, arguments, constants, unaligned, last=True)]
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from nibblemoe.formats.activation import Activation
+from nibblemoe.formats.activation import Curve
 from nibblemoe.kernels.gpu.elementwise.activation import activate, gated
 from nibblemoe.kernels.layouts import records
 
@@ -25,7 +25,7 @@ class GemmSpec:
     block: int  # weights under one scale
     full_range: bool  # scales are E8M0, not E5M3
     gated: bool
-    activation: Activation | None  # None for the down GEMM
+    activation: Curve | None  # None for the down GEMM
     spare_shifts: bool = False  # multiply in their place, by numbers that ptxas cannot turn back into shifts
 
     @property
@@ -39,8 +39,8 @@ class GemmSpec:
     @property
     def long_epilogue(self) -> bool:
         """Whether the activation needs more than one cheap transcendental for every two accumulators."""
-        name = None if self.activation is None else self.activation.name
-        return name == "gelu" or not (self.gated or name in (None, "relu2"))
+        kind = None if self.activation is None else self.activation.kind
+        return kind == "erf" or (kind == "sigmoid" and not self.gated)
 
     @property
     def matrices(self) -> int:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from nibblemoe.formats.activation import Activation
+from nibblemoe.formats.activation import Curve
 from nibblemoe.kernels.gpu.elementwise.activation import gated
 from nibblemoe.kernels.gpu.runtime import pdl
 from nibblemoe.kernels.gpu.runtime.primitives import rising
@@ -24,7 +24,7 @@ class Matrices:
     n: int
     k: int
     strides: tuple[int, ...]
-    activation: Activation | None
+    activation: Curve | None
 
     @property
     def parts(self) -> int:

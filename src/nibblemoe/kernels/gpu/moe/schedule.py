@@ -65,7 +65,7 @@ def schedule(gpu: Gpu, call: Call, plan: Plan) -> Schedule:
 @lru_cache(maxsize=1024)
 def _gemms(layer: LayerSpec) -> tuple[Gemm, Gemm]:
     block, hidden, inner = layer.up.format.block, padded(layer.hidden), padded(layer.inner)
-    up = GemmSpec(block, layer.full_range_up, layer.gated, layer.activation)
+    up = GemmSpec(block, layer.full_range_up, layer.gated, layer.activation.curve)
     down = GemmSpec(block, layer.full_range_down, False, None)
     return Gemm(up, inner * up.matrices, layer.hidden), Gemm(down, hidden, inner)
 

@@ -9,7 +9,7 @@ scaled into range, row by row.
 
 import torch
 
-from nibblemoe.formats.activation import Activation
+from nibblemoe.formats.activation import Curve
 from nibblemoe.kernels.gpu.gemm.unquantized import Matrices, grouped_gemm, list_tiles, rescale_to_fp16
 from nibblemoe.kernels.gpu.moe.permute import COLUMNS, WARPS, schedule_combine, schedule_sort
 from nibblemoe.kernels.gpu.runtime import launch
@@ -35,7 +35,7 @@ def _list(gpu: Gpu, offsets: torch.Tensor, rows: int, k: int, *, zero_rest: bool
 
 def _gemm(
     gpu: Gpu, x: torch.Tensor, weight: torch.Tensor, tiles: torch.Tensor, out: torch.Tensor, *,
-    row_to_pair: torch.Tensor | None = None, activation: Activation | None = None, last: bool = False,
+    row_to_pair: torch.Tensor | None = None, activation: Curve | None = None, last: bool = False,
 ) -> Launch:  # fmt: skip
     (rows, n), (experts, _, k) = out.shape, weight.shape
     matrices, tile = Matrices(n, k, weight.stride(), activation), tuning.choose(rows, experts, k, gpu)
@@ -58,7 +58,7 @@ def schedule_matmul(
 
 def schedule_experts(
     gpu: Gpu, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor,
-    activation: Activation, out: torch.Tensor,
+    activation: Curve, out: torch.Tensor,
 ) -> list[Launch]:  # fmt: skip
     pairs, (experts, hidden, size) = ids.numel(), down.shape
     order = [ids.new_empty(shape, dtype=torch.int32) for shape in (ids.shape, pairs, experts, experts + 1)]
@@ -86,7 +86,7 @@ def grouped_matmul(rows: torch.Tensor, weight: torch.Tensor, offsets: torch.Tens
 
 def dense_experts(
     x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor,
-    activation: Activation, out: torch.Tensor,
+    activation: Curve, out: torch.Tensor,
 ) -> None:  # fmt: skip
     if not ids.numel():
         out.zero_()
