@@ -86,13 +86,6 @@ def test_calls_that_only_a_gpu_refuses():
         layer(*batch(SHAPE, 4, "cuda", torch.float32))
 
 
-def test_a_backward_pass_is_an_error_and_not_a_missing_gradient():
-    x, ids, weights = batch(SHAPE, 4)
-    out = Fp4Experts(**GIVEN)(x.requires_grad_(), ids, weights)
-    with pytest.raises(RuntimeError, match="no backward pass"):
-        out.sum().backward()
-
-
 @pytest.mark.parametrize(
     ("capability", "precision", "message"),
     [

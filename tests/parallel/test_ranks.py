@@ -165,8 +165,7 @@ def _as_a_module(rank, size):
     whole = nm.Fp4Experts(**arguments(shape))
     for name, (split, _, seed) in forms(rank, size).items():
         layer, (x, *routing) = split(whole), batch(shape, 5, dtype=torch.float32, seed=seed)
-        out = layer(x.requires_grad_(), *routing)
-        assert not out.requires_grad, name
+        out = layer(x, *routing)
         for key in "num_experts", "hidden_size", "inner_size", "format", "activation", "limit", "precision", "device":
             assert getattr(layer, key) == getattr(whole, key), (name, key)
         layer.warmup(4, 2)
@@ -180,6 +179,11 @@ def _as_a_module(rank, size):
             compiled,
         ):
             with torch.inference_mode():
-                assert same_bits(same(x.detach(), *routing), out), name
+                assert same_bits(same(x, *routing), out), name
+        for same in layer, compiled:
+            residual = (leaf := x.clone().requires_grad_()) + same(leaf, *routing)
+            assert same_bits(residual.detach(), x + out), name
+            with pytest.raises(RuntimeError, match="ParallelExperts is for inference and has no backward pass"):
+                residual.sum().backward()
         with pytest.raises(TypeError, match="save its `shard` instead"):
             pickle.dumps(layer)

@@ -8,45 +8,36 @@ from typing import Any
 
 import torch
 
+from nibblemoe.ops.autograd import forbid_backward, wanting_gradients
+
 # Library.define costs a third of the host time of the custom_op decorator.
 _library = torch.library.Library("nibblemoe", "FRAGMENT")
 
 
-def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
-    """Register an op for inference, and return its caller.
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], backward: Any = None) -> Callable[..., Any]:
+    """Register an op, and return its caller.
 
-    `run` serves the CPU and the GPU, and `fake` the compiler; both check their arguments. The op passes no gradient,
-    and outside `torch.compile` a backward pass through its result is an error.
+    `run` serves the CPU and the GPU, and `fake` the compiler; both check their arguments. `backward` is an autograd
+    Function whose forward takes the op and then its arguments. Without one, a backward pass is an error.
     """
-    name = schema.partition("(")[0]
-    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, run, "CPU")
     _library.impl(name, run, "CUDA")
     torch.library.register_fake(f"nibblemoe::{name}", fake, lib=_library)
     op = getattr(torch.ops.nibblemoe, name).default
-    returns = not schema.endswith("()")
+    written = [index for index, argument in enumerate(torch._C.parse_schema(schema).arguments) if argument.is_write]
 
     def call(*arguments: Any) -> Any:
-        if torch.is_grad_enabled() and any(isinstance(each, torch.Tensor) and each.requires_grad for each in arguments):
-            if returns and not torch.compiler.is_compiling():  # the compiler would trace the backward pass, used or not
-                return _NoBackward.apply(op, *arguments)
-            return op(*(value.detach() if isinstance(value, torch.Tensor) else value for value in arguments))
-        return op(*arguments)
+        if not (inputs := wanting_gradients(arguments)):
+            return op(*arguments)
+        if backward is not None:
+            return backward.apply(op, *arguments)
+        result = op(*(value.detach() if isinstance(value, torch.Tensor) else value for value in arguments))
+        results = result if isinstance(result, tuple) else [result]
+        forbid_backward(f"nibblemoe::{name}", inputs, [*results, *(arguments[index] for index in written)])
+        return result
 
     return call
-
-
-class _NoBackward(torch.autograd.Function):
-    """Makes a backward pass an error, where it would otherwise leave gradients out."""
-
-    @staticmethod
-    def forward(ctx: Any, op: Any, *arguments: Any) -> Any:
-        ctx.op = op
-        return op(*arguments)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> None:
-        raise RuntimeError(f"{ctx.op.name()} is for inference and has no backward pass")
 
 
 @cache

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from nibblemoe.kernels.spec import MAX_TOP_K
 from nibblemoe.layers.shard import ExpertsShard, PartOfLayer
+from nibblemoe.ops.autograd import forbid_backward, wanting_gradients
 from nibblemoe.parallel.dispatch import round_trip, tune_for_arrivals
 from nibblemoe.parallel.ranks import Ranks
 
@@ -32,7 +33,6 @@ class ParallelExperts(PartOfLayer):
     def device(self) -> torch.device:
         return self.shard.device
 
-    @torch.no_grad()
     def forward(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         """The whole layer's output for this rank's tokens."""
         if self._unjoined:
@@ -40,12 +40,15 @@ class ParallelExperts(PartOfLayer):
                 f"this rank holds only {self.shard.extra_repr()}: "
                 f"call nibblemoe.parallel.{self._unjoined[0]}_parallel as well before running it"
             )
-        if self._dispatch_among is None:
-            out = self.shard(x, topk_ids, topk_weights)
-        else:
-            out = round_trip(self.shard, self._dispatch_among, x, topk_ids, topk_weights)
-        for ranks in self._sum_among:
-            out = ranks.sum(out, in_order=self.batch_invariant)
+        with torch.no_grad():
+            if self._dispatch_among is None:
+                out = self.shard(x, topk_ids, topk_weights)
+            else:
+                out = round_trip(self.shard, self._dispatch_among, x, topk_ids, topk_weights)
+            for ranks in self._sum_among:
+                out = ranks.sum(out, in_order=self.batch_invariant)
+        if inputs := wanting_gradients((x, topk_weights)):
+            forbid_backward("ParallelExperts", inputs, [out])
         return out
 
     def warmup(self, max_tokens: int, top_k: int | None = None, *, dtype: torch.dtype = torch.bfloat16) -> None:

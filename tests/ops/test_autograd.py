@@ -1,0 +1,119 @@
+"""No gradient vanishes in silence: a backward pass through any op is an error, and inference is not."""
+
+import pytest
+import torch
+
+import nibblemoe as nm
+from nibblemoe import ops
+from nibblemoe.measure.shapes import Shape
+from nibblemoe.ops.library import define
+from tests.builders import arguments, batch, on, same_bits
+from tests.ops.views import randn
+
+SHAPE = Shape(64, 64, 4, 2)
+
+
+def calls(device):
+    """Functions of x [6, 64], each of which sends it through one op."""
+    experts = nm.Fp4Experts(**on(device, arguments(SHAPE)))
+    linear = nm.Fp4Linear(nm.quantize(randn(64, 64)).to(device))
+    fixed, ids, weights = batch(SHAPE, 6, device)
+    stack, table = randn(4, 64, 64, dtype=torch.bfloat16).to(device), randn(8, 32).to(device)
+    gate_up, w, rows = stack.repeat(1, 2, 1), ops.quantize_fp4(stack[0], swizzled=True), torch.arange(6, device=device)
+    cache = fixed.view(1, 1, 6, 64)
+
+    def rope(x, **keywords):
+        return ops.rope(x.view(6, 2, 32), None, rows, table, **keywords)[0].flatten(1)
+
+    def attention(x, **keywords):
+        return ops.paged_attention(x[:, None], cache, cache, 0 * rows[:, None], rows + 1, **keywords)[:, 0]
+
+    return {
+        "fp4_experts": lambda x: experts(x, ids, weights),
+        "fp4_experts, by its weights": lambda x: experts(fixed, ids, x[:, :2]),
+        "fp4_linear": linear,
+        "grouped_fp4_matmul": lambda x: ops.grouped_fp4_matmul(x, experts.packed_down, rows[:5]),
+        "grouped_matmul": lambda x: ops.grouped_matmul(x, stack, rows[:5]),
+        "dense_experts": lambda x: ops.dense_experts(x, ids, weights, gate_up, stack),
+        "fp4_gemv": lambda x: ops.fp4_gemv(x, *w[:2]),
+        "quantize_fp4": lambda x: ops.quantize_fp4(x).global_scale,
+        "route": lambda x: ops.route(x, 2).topk_weights[:, :1],
+        "expand": lambda x: ops.expand(x, rows, 1),
+        "combine": lambda x: ops.combine(x, ids, weights),
+        "rms_norm": lambda x: ops.rms_norm(x, fixed[0]),
+        "rms_norm, into a buffer": lambda x: ops.rms_norm(x, fixed[0], out=torch.empty_like(fixed)),
+        "fused_add_rms_norm": lambda x: ops.fused_add_rms_norm(x, fixed, fixed[0])[1],
+        "fused_add_rms_norm, in place": lambda x: ops.fused_add_rms_norm(x + 0, fixed + 0, fixed[0], inplace=True)[0],
+        "silu_and_mul": lambda x: ops.silu_and_mul(x.repeat(1, 2)),
+        "silu_and_mul, into a buffer": lambda x: ops.silu_and_mul(x.repeat(1, 2), out=torch.empty_like(fixed)),
+        "rope": rope,
+        "rope, in place": lambda x: rope(x + 0, inplace=True),
+        "paged_attention": attention,
+        "paged_attention, into a buffer": lambda x: attention(x, out=torch.empty_like(fixed)[:, None]),
+    }
+
+
+def check(function, name, x, expected):
+    out = function(x)
+    assert same_bits(out.detach(), expected), name
+    with pytest.raises(RuntimeError, match=f"{name.partition(',')[0]}.* has no backward pass"):
+        out.sum().backward()
+    assert x.grad is None
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_a_backward_pass_is_an_error_and_the_forward_pass_is_as_ever(device, backend):
+    x = batch(SHAPE, 6, device, seed=1)[0].requires_grad_()
+    for name, call in calls(device).items():
+
+        def residual(x, call=call):
+            return x + call(x)
+
+        with torch.no_grad():
+            expected = residual(x)
+        torch.compiler.reset()
+        check(torch.compile(residual, backend=backend, fullgraph=True) if backend else residual, name, x, expected)
+
+
+def test_under_inductor_with_any_number_of_tokens(device):
+    experts = nm.Fp4Experts(**on(device, arguments(SHAPE)))
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x, *routing: x + experts(x, *routing), fullgraph=True, dynamic=True)
+    for tokens in 5, 9:
+        x, *routing = batch(SHAPE, tokens, device)
+        expected = x + experts(x, *routing)
+        check(lambda x, routing=routing: compiled(x, *routing), "fp4_experts", x.requires_grad_(), expected)
+
+
+def test_a_part_of_a_projection_turns_in_place_and_the_whole_refuses():
+    x = randn(6, 4, 32).requires_grad_()
+    both = x + 0
+    q, k = both.split(2, 1)
+    ops.rope(q, k, torch.arange(6), randn(8, 32), inplace=True)
+    assert not torch.equal(both, x)
+    with pytest.raises(RuntimeError, match="rope_inplace is for inference"):
+        both.sum().backward()
+
+
+def test_a_gradient_that_passes_no_op_arrives():
+    x = randn(6, 64).requires_grad_()
+    (x + ops.rms_norm(x.detach(), x[0].detach()) + ops.route(x, 1).topk_ids).sum().backward()
+    assert (x.grad == 1).all()
+
+
+class _Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, op, x):
+        return op(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return None, 2 * gradient
+
+
+def test_an_op_can_bring_its_backward_pass():
+    double = define("test_double(Tensor x) -> Tensor", lambda x: 2 * x, torch.empty_like, _Doubled)
+    for function in double, torch.compile(double, backend="aot_eager", fullgraph=True):
+        x = randn(3).requires_grad_()
+        function(x).sum().backward()
+        assert (x.grad == 2).all()
