@@ -8,11 +8,11 @@ import torch
 
 from nibblemoe.formats.activation import Activation
 from nibblemoe.formats.swizzle import assembled_rows, swizzled_bytes
-from nibblemoe.kernels.gpu.gemm import linear, swizzled_gemv
+from nibblemoe.kernels.gpu.gemm import grouped, linear, swizzled_gemv
 from nibblemoe.kernels.gpu.moe.experts import possible_launches
-from nibblemoe.kernels.gpu.quant import quantize, swizzle
+from nibblemoe.kernels.gpu.quant import dequantize, quantize, swizzle
 from nibblemoe.kernels.gpu.runtime.launch import Launch
-from nibblemoe.kernels.spec import LayerSpec, LinearSpec
+from nibblemoe.kernels.spec import LayerSpec, LinearSpec, WeightSpec
 from nibblemoe.kernels.tuning import fp4 as rules
 from nibblemoe.kernels.tuning.device import Gpu
 from tools.tiles import linear_gemvs, packed_on_meta
@@ -37,6 +37,7 @@ def launches(gpu: Gpu, everything: bool) -> Iterator[Launch]:
             ):
                 yield launch
     yield from _single_ops(gpu, everything)
+    yield from _stages(gpu, everything)
 
 
 def layer_launches(gpu: Gpu, everything: bool, block_scaled: bool) -> Iterator[Launch]:
@@ -82,3 +83,24 @@ def _single_ops(gpu: Gpu, everything: bool) -> Iterator[Launch]:
             yield from swizzled_gemv.gemv_launches(
                 gpu, *rows, codes, scales, 1.0 if chosen is None else factors, chosen, x
             )
+
+
+def _stages(gpu: Gpu, everything: bool) -> Iterator[Launch]:
+    gate_up = WeightSpec("nvfp4", 768, 2048, True, True, False, False, False, False)
+    down = replace(gate_up, format="mxfp4", gated=False, feeds_gemm=False)
+    ragged = replace(gate_up, format="mxfp4", rows=736, columns=2080, full_range=True)
+    cases = [
+        (gate_up, torch.bfloat16),
+        (down, torch.bfloat16),
+        (replace(down, rows=100), torch.half),
+        (ragged, torch.half),
+    ]
+    for spec, dtype in cases if everything else cases[:1]:
+        packed = packed_on_meta(spec.as_layer(64).up, spec is not gate_up)
+        for count in (8, 500, 2000, 50_000) if everything else (2000,):
+            rows, out = (_meta(count, size, dtype=dtype) for size in (spec.columns, spec.matrices * spec.rows))
+            yield from grouped.schedule(gpu, rows, spec, packed, _meta(65, dtype=torch.int32), 0, out)
+        yield from dequantize.schedule(gpu, out, spec, packed)
+        if gpu.block_scaled_mma:
+            packed = packed_on_meta(spec.as_layer(64).up, False, block_scaled=True)
+            yield from dequantize.schedule(gpu, out, replace(spec, block_scaled=True, full_range=False), packed)

@@ -7,7 +7,7 @@ A GEMM multiplies [pairs, K] by an expert's [N, K]: "up" stands for gate and up 
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple, Self
 
@@ -124,3 +124,33 @@ class LinearSpec(_Spec):
     def geometry(self) -> Geometry:
         sizes, prefers = (self.groups, self.rows, self.columns), self.precision == "w4a4" and not self.portable
         return Geometry(FORMATS[self.format], *sizes, False, False, prefers, self.grouped)
+
+
+@dataclass(frozen=True)
+class WeightSpec(_Spec):
+    """The same for one GEMM's weights, of any number of experts."""
+
+    format: str
+    rows: int
+    columns: int
+    gated: bool
+    feeds_gemm: bool
+    full_range: bool
+    block_scaled: bool
+    batch_invariant: bool
+    portable: bool
+
+    @property
+    def matrices(self) -> int:
+        return 2 if self.gated else 1
+
+    @property
+    def block(self) -> int:
+        return FORMATS[self.format].block
+
+    def as_layer(self, experts: int) -> LayerSpec:
+        """A w4a16 layer whose up GEMM has these sizes."""
+        layer = LayerSpec(self.format, experts, self.columns, self.rows, self.gated, Activation("silu", None, None))
+        return replace(
+            layer, batch_invariant=self.batch_invariant, portable=self.portable, full_range_up=self.full_range
+        )

@@ -19,6 +19,7 @@ from nibblemoe.layers.checks import check_options, check_projections, check_valu
 from nibblemoe.layers.module import PackedModule
 from nibblemoe.layers.store import Projection, WeightStore
 from nibblemoe.ops import experts as ops
+from nibblemoe.ops.packed import PackedWeight
 from nibblemoe.reference.experts import Stages
 
 
@@ -137,6 +138,16 @@ class Fp4Experts(PackedModule):
             for store in self._stores()
             for index, name in enumerate(store.biased)
         }
+
+    @property
+    def packed_gate_up(self) -> PackedWeight:
+        """For `ops.grouped_fp4_matmul` and `ops.dequantize_fp4`: [E, 2 I, H], gate rows first, or up alone."""
+        return self._packed_weight(self._up)
+
+    @property
+    def packed_down(self) -> PackedWeight:
+        """The same, [E, H, I]."""
+        return self._packed_weight(self._down)
 
     def forward(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         """[T, H], [T, k] and [T, k] to [T, H] in x's dtype. An id outside [0, E) contributes nothing."""

@@ -18,6 +18,7 @@ from nibblemoe.layers.module import PackedModule
 from nibblemoe.layers.store import Projection, WeightStore
 from nibblemoe.ops import linear as ops
 from nibblemoe.ops.experts import check_device
+from nibblemoe.ops.packed import PackedWeight
 
 MAX_GROUPS = 1024
 
@@ -66,6 +67,11 @@ class _Linear(PackedModule):
         """The scale of w4a4's input, for each group if there are groups. 0 stands for a dynamic one."""
         scales = self._store.input_scales[:, 0].clone()
         return scales if self._GROUPED else scales[0]
+
+    @property
+    def packed_weight(self) -> PackedWeight:
+        """For `ops.grouped_fp4_matmul` and `ops.dequantize_fp4`: [G, N, K], with G = 1 if there are no groups."""
+        return self._packed_weight(self._store)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return ops.fp4_linear(x, self._store.packed, self._filled_spec())

@@ -9,10 +9,12 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from nibblemoe.kernels.spec import WeightSpec
 from nibblemoe.layers import stored_form
 from nibblemoe.layers.checks import check_values
 from nibblemoe.layers.store import Projection, WeightStore
 from nibblemoe.ops.experts import check_device
+from nibblemoe.ops.packed import PackedWeight
 
 _PICKLE_VERSION = 2  # 1 had no input scales and no `total_experts`
 
@@ -58,6 +60,10 @@ class PackedModule(nn.Module):
             raise RuntimeError("this layer was built from meta tensors and has no weights yet: call load_state_dict")
         return self._spec_text
 
+    def _packed_weight(self, store: WeightStore) -> PackedWeight:
+        self._filled_spec()
+        return PackedWeight(store.packed, store.spec_text)
+
     def _fill(self, projections: Mapping[str, Projection], device: torch.device) -> None:
         check_values(projections)
         for store in self._stores():
@@ -70,6 +76,11 @@ class PackedModule(nn.Module):
         """Bring what the op is told up to date with the stores."""
         self._spec = self._current_spec()
         self._spec_text = self._spec.to_text() if all(store.filled for store in self._stores()) else None
+        options = getattr(self._spec, "batch_invariant", False), self._spec.portable
+        for store in self._stores():
+            geometry, layout = store.geometry, (store.layout.full_range, store.block_scaled)
+            sizes = geometry.rows, geometry.columns, geometry.gated, geometry.feeds_gemm
+            store.spec_text = WeightSpec(self.format, *sizes, *layout, *options).to_text()
         if self._spec_text and self._spec.block_scaled:
             self._check_block_scaled()
 

@@ -56,6 +56,7 @@ class WeightStore(nn.Module):
     factors: torch.Tensor
     bias: torch.Tensor | None
     input_scales: torch.Tensor
+    spec_text: str  # a `WeightSpec`, which its layer keeps up to date
 
     def __init__(self, geometry: Geometry, biased: Mapping[str, bool], device: torch.device):
         """`biased` names the matrices in order, and says which of them have a bias."""

@@ -6,6 +6,7 @@ from nibblemoe.reference.experts import fp4_experts
 from nibblemoe.reference.gemv import fp4_gemv, grouped_fp4_gemv
 from nibblemoe.reference.linear import fp4_grouped_linear, fp4_linear
 from nibblemoe.reference.norm import fused_add_rms_norm, rms_norm
+from nibblemoe.reference.packed import dequantize_fp4, grouped_fp4_matmul
 from nibblemoe.reference.permute import combine, expand, sort_by_expert
 from nibblemoe.reference.quantize import quantize_fp4
 from nibblemoe.reference.rotary import rope
@@ -17,6 +18,7 @@ __all__ = [
     "assemble_scales",
     "combine",
     "dense_experts",
+    "dequantize_fp4",
     "expand",
     "fp4_experts",
     "fp4_gemv",
@@ -25,6 +27,7 @@ __all__ = [
     "fused_add_rms_norm",
     "fused_moe",
     "grouped_fp4_gemv",
+    "grouped_fp4_matmul",
     "grouped_matmul",
     "paged_attention",
     "quantize_fp4",

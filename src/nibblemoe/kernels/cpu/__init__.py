@@ -5,9 +5,9 @@ import torch
 from nibblemoe.kernels.cpu import fused, plain
 from nibblemoe.kernels.cpu.choice import bf16_gemv_kernel, kernel_for
 from nibblemoe.kernels.cpu.threads import fork_safe
-from nibblemoe.kernels.spec import LayerSpec, LinearSpec, Packed
+from nibblemoe.kernels.spec import LayerSpec, LinearSpec, Packed, WeightSpec
 
-__all__ = ["activations", "kernel_for", "run_experts", "run_linear", "run_row"]
+__all__ = ["activations", "dequantize", "kernel_for", "run_experts", "run_grouped", "run_linear", "run_row"]
 
 
 @fork_safe
@@ -25,6 +25,21 @@ def run_linear(layer: LinearSpec, x: torch.Tensor, packed: Packed) -> torch.Tens
     if kernel := kernel_for(layer.format, layer.precision):
         return fused.run_linear(kernel, layer, x, packed)
     return plain.run_linear(layer, x, packed)
+
+
+@fork_safe
+def run_grouped(spec: WeightSpec, rows: torch.Tensor, packed: Packed, offsets: torch.Tensor) -> torch.Tensor:
+    layer, bounds = spec.as_layer(len(offsets) - 1), offsets.long().cummax(0).values
+    ids = torch.searchsorted(bounds, torch.arange(len(rows), device="cpu"), right=True) - 1
+    ids[ids == layer.experts] = -1
+    if kernel := kernel_for(layer.format, layer.precision):
+        return fused.run_grouped(kernel, layer, rows, ids, packed)
+    return plain.run_grouped(layer, rows, ids, packed)
+
+
+@fork_safe
+def dequantize(spec: WeightSpec, packed: Packed, out: torch.Tensor) -> None:
+    plain.dequantize(spec.as_layer(len(out)).up, packed, out)
 
 
 @fork_safe

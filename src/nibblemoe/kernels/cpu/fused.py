@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from nibblemoe.kernels.cpu import jobs
-from nibblemoe.kernels.cpu.stages import Stage, expert_stages, linear_stage
+from nibblemoe.kernels.cpu.stages import Stage, expert_stages, grouped_stage, linear_stage
 from nibblemoe.kernels.cpu.threads import on_threads
 from nibblemoe.kernels.spec import LayerSpec, LinearSpec, Packed
 
@@ -64,6 +64,20 @@ def run_linear(kernel: Kernel, layer: LinearSpec, x: torch.Tensor, packed: Packe
 
     scratch_bytes = 4 * len(x) * layer.groups * (2 * layer.columns + layer.rows)
     return _in_parts(run, _parts(scratch_bytes, len(x)), x.dtype, x)
+
+
+def run_grouped(kernel: Kernel, layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, packed: Packed) -> torch.Tensor:
+    """Row r by the up GEMM of expert ids[r], with no activation."""
+    stage, matrices = grouped_stage(layer), torch.arange(layer.up.matrices, device=_CPU)
+    apart = Packed(*(None if each is None else each.flatten(0, 1)[:, None] for each in packed))  # type: ignore[arg-type]
+
+    def run(x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        out = _Batch(kernel, stage.geometry.experts, ids[:, None] * len(matrices) + matrices).first_gemm(
+            stage, apart, x
+        )
+        return out.view(len(x), len(matrices) * layer.inner).masked_fill_(ids[:, None] < 0, 0)
+
+    return _in_parts(run, _expert_parts(layer, len(x), len(matrices)), x.dtype, x, ids)
 
 
 def run_row(kernel: Compiled, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

@@ -41,6 +41,22 @@ def run_linear(layer: LinearSpec, x: torch.Tensor, packed: Packed) -> torch.Tens
     return out
 
 
+def run_grouped(layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, packed: Packed) -> torch.Tensor:
+    out = x.new_zeros(len(x), layer.up.matrices * layer.inner)
+    with torch.autocast("cpu", enabled=False):
+        for expert in ids[ids >= 0].unique().tolist():
+            acc = _gemm("w4a16", layer.batch_invariant, layer.up, packed, expert, x[ids == expert].float(), 1)
+            out[ids == expert] = acc.flatten(1).to(x.dtype)
+    return out
+
+
+def dequantize(geometry: Geometry, packed: Packed, out: torch.Tensor) -> None:
+    """Into [E, matrices * N, K]."""
+    matrices = packed.weights.flatten(0, 1), packed.factors.flatten(), out.view(-1, geometry.rows, geometry.columns)
+    for stored, factor, target in zip(*matrices, strict=True):
+        target.copy_(_exact_dequantizer(stored, factor, geometry)(stored)[: geometry.rows])
+
+
 def activations(
     layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed
 ) -> torch.Tensor:

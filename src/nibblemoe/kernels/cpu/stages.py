@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -47,6 +47,13 @@ def expert_stages(layer: LayerSpec) -> tuple[Stage, Stage]:
 @lru_cache(maxsize=1024)
 def linear_stage(layer: LinearSpec) -> Stage:
     return _stage(layer.geometry, weighs_first=False, by_block=True)
+
+
+@lru_cache(maxsize=1024)
+def grouped_stage(layer: LayerSpec) -> Stage:
+    """Gate and up count as experts of their own."""
+    geometry = replace(layer.up, experts=layer.experts * layer.up.matrices, gated=False)
+    return _stage(geometry, weighs_first=False, by_block=not layer.batch_invariant)
 
 
 def _stage(geometry: Geometry, weighs_first: bool, by_block: bool, **fields: Any) -> Stage:

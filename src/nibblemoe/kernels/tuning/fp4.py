@@ -68,6 +68,14 @@ def experts(layer: LayerSpec, tokens: int, top_k: int, gpu: Gpu, fp16: bool) -> 
     return gemv(layer, tokens, top_k, gpu)
 
 
+@planner("grouped", Gemv | Wgmma | Mma, _faults)
+def grouped(layer: LayerSpec, tokens: int, top_k: int, gpu: Gpu, fp16: bool) -> Gemv | Wgmma | Mma:
+    """For rows that are sorted already, and the layer's up GEMM alone."""
+    if layer.batch_invariant or tokens * top_k > gpu.gemv_pairs[1] * layer.experts:
+        return gemm(layer, tokens, top_k, gpu, fp16)
+    return gemv(layer, tokens, top_k, gpu)
+
+
 def _may_use_fp8(layer: LayerSpec) -> bool:
     return layer.precision == "w4a8" and not (layer.full_range_up or layer.full_range_down)
 

@@ -27,6 +27,7 @@ class GemmSpec:
     gated: bool
     activation: Curve | None  # None for the down GEMM
     spare_shifts: bool = False  # multiply in their place, by numbers that ptxas cannot turn back into shifts
+    unfused: bool = False  # the rows are gate and up, with a factor each, and no activation joins them
 
     @property
     def record(self) -> int:
@@ -46,6 +47,10 @@ class GemmSpec:
     def matrices(self) -> int:
         return 2 if self.gated else 1
 
+    @property
+    def factors(self) -> int:
+        return 2 if self.gated or self.unfused else 1
+
 
 @gluon.jit
 def mma(weights: gl.tensor, x: gl.tensor, acc: gl.tensor) -> gl.tensor:
@@ -61,8 +66,8 @@ def mma(weights: gl.tensor, x: gl.tensor, acc: gl.tensor) -> gl.tensor:
 @gluon.jit
 def load_factors(factors: gl.tensor, expert: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
     """The factors of a tile's first and second eight rows."""
-    first = gl.load(factors + expert * SPEC.matrices)
-    return first, gl.load(factors + expert * 2 + 1) if SPEC.gated else first
+    first = gl.load(factors + expert * SPEC.factors)
+    return first, gl.load(factors + expert * 2 + 1) if SPEC.factors == 2 else first
 
 
 @gluon.jit

@@ -7,7 +7,7 @@ import torch
 
 from nibblemoe.kernels.gpu.gemm import block_scaled, gemv, mma, wgmma
 from nibblemoe.kernels.gpu.gemm.common import GemmSpec
-from nibblemoe.kernels.gpu.quant.inputs import Rows
+from nibblemoe.kernels.gpu.quant.inputs import Rows, prepare_groups
 from nibblemoe.kernels.gpu.runtime.launch import Launch
 from nibblemoe.kernels.layouts import block_scaled as layout
 from nibblemoe.kernels.layouts.records import GROUP_ROWS, STEP_COLUMNS, padded
@@ -43,6 +43,18 @@ def allocate_input(x: torch.Tensor, count: int, gemm: Gemm, plan: Sorted | None,
         codes, scales = (x.new_empty((count, width // each), dtype=torch.uint8) for each in (2, block))
         return form, Input(codes, None, factors, scales)
     return form, Input(x.new_empty((count, width), dtype=torch.bfloat16 if rounds else x.dtype), None, factors)
+
+
+def prepare_input(
+    gemm: Gemm, x: torch.Tensor, packed: Packed, plan: Sorted | None,
+    tiles: torch.Tensor | None = None, width: int = 1, *, rounds: bool,
+) -> tuple[Launch, Input]:  # fmt: skip
+    """Lays x [T, G, K] out group by group, rounded to FP4 or not, and lists any `tiles`."""
+    tokens, groups = x.shape[:2]
+    form, given = allocate_input(x, groups * tokens, gemm, plan, rounds=rounds)
+    outputs = given.rows, given.scales, given.weights, tiles
+    arguments = x, packed.input_scales, *outputs, x.stride(0) // 8, x.stride(1) // 8, width
+    return Launch(prepare_groups, (tokens, groups, 1), form.warps, arguments, (form,)), given
 
 
 def gemm_launch(

@@ -10,14 +10,13 @@ import torch
 
 from nibblemoe.kernels.gpu.gemm import gemv
 from nibblemoe.kernels.gpu.gemm.common import GemmSpec
-from nibblemoe.kernels.gpu.gemm.dispatch import Gemm, Input, allocate_input, gemm_launch
-from nibblemoe.kernels.gpu.quant.inputs import prepare_groups
+from nibblemoe.kernels.gpu.gemm.dispatch import Gemm, gemm_launch, prepare_input
 from nibblemoe.kernels.gpu.runtime.launch import Launch, aligned, launcher
 from nibblemoe.kernels.layouts.records import padded
 from nibblemoe.kernels.spec import LinearSpec, Packed
 from nibblemoe.kernels.tuning import fp4 as tuning
 from nibblemoe.kernels.tuning.device import Gpu
-from nibblemoe.kernels.tuning.plans import GemvConfig, Sorted, Tiled
+from nibblemoe.kernels.tuning.plans import GemvConfig, Tiled
 
 
 def run_linear(layer: LinearSpec, x: torch.Tensor, packed: Packed) -> torch.Tensor:
@@ -50,11 +49,11 @@ def launches(
     """The launches, and where they leave the result: in `out` if they can write its shape."""
     spec = GemmSpec(layer.geometry.format.block, layer.full_range, False, None)
     gemm = Gemm(spec, padded(layer.rows), layer.columns)
-    tokens, groups = x.shape[:2]
+    (tokens, groups), rounds = x.shape[:2], layer.precision == "w4a4"
     if isinstance(plan, GemvConfig):
         listed, factors = [], None
-        if layer.precision == "w4a4":
-            first, given = _lay_out(layer, gemm, x, packed, None, None, 1)
+        if rounds:
+            first, given = prepare_input(gemm, x, packed, None, rounds=True)
             listed, factors, x = [first], given.weights, given.rows.unflatten(0, (groups, tokens)).transpose(0, 1)
         grid = gemm.rows // (16 * plan.m_tiles), -(-tokens // plan.width), groups
         arguments = x, *packed[:3], factors, out, tokens, layer.rows, x.stride(0) // 8, x.stride(1) // 8
@@ -63,19 +62,8 @@ def launches(
         return listed, out
     kernel, width = plan
     tiles = x.new_empty(groups * -(-tokens // width), dtype=torch.int64)
-    first, given = _lay_out(layer, gemm, x, packed, kernel, tiles, width)
+    first, given = prepare_input(gemm, x, packed, kernel, tiles, width, rounds=rounds)
     direct = groups == 1 and gemm.rows == layer.rows
     rows = out.view(tokens, -1) if direct else x.new_empty((groups * tokens, gemm.rows))
     result = out if direct else rows.view(groups, tokens, -1).transpose(0, 1)[..., : layer.rows]
     return [first, gemm_launch(gpu, gemm, packed, given, tiles, rows, kernel)], result
-
-
-def _lay_out(
-    layer: LinearSpec, gemm: Gemm, x: torch.Tensor, packed: Packed,
-    kernel: Sorted | None, tiles: torch.Tensor | None, width: int,
-) -> tuple[Launch, Input]:  # fmt: skip
-    tokens, groups = x.shape[:2]
-    form, given = allocate_input(x, groups * tokens, gemm, kernel, rounds=layer.precision == "w4a4")
-    outputs = given.rows, given.scales, given.weights, tiles
-    arguments = x, packed.input_scales, *outputs, x.stride(0) // 8, x.stride(1) // 8, width
-    return Launch(prepare_groups, (tokens, groups, 1), form.warps, arguments, (form,)), given

@@ -117,7 +117,7 @@ def _producer(
             )
             offsets += (token * steps * 64 + column,)
         pipeline.producer_acquire(barriers, state)
-        pipeline.announce(barriers, state, tiles + tile, pairs > 0, factors + expert * SPEC.matrices, SPEC.matrices)
+        pipeline.announce(barriers, state, tiles + tile, pairs > 0, factors + expert * SPEC.factors, SPEC.factors)
         turn += 1
         tile, group = _item(work, turn)
         following = read_tile(tiles, tile, capacity)
@@ -133,7 +133,7 @@ def _producer(
             state = pipeline.advance(state, PLAN.stages)
         expert, first, pairs = following
     pipeline.producer_acquire(barriers, state)
-    pipeline.announce(barriers, state, tiles, pairs > 0, factors, SPEC.matrices)
+    pipeline.announce(barriers, state, tiles, pairs > 0, factors, SPEC.factors)
     pipeline.producer_commit(barriers, state)
     async_copy.commit_group()
     async_copy.wait_group(0)
@@ -237,7 +237,7 @@ def _consumer(
     groups, steps, _ = work
     state, turn = (gl.to_tensor(0), gl.to_tensor(0)), 0
     records = _records(buffers, barriers, state, HALF, SPEC)
-    tile, factors = pipeline.announced(barriers, state, SPEC.matrices)
+    tile, factors = pipeline.announced(barriers, state, SPEC.factors)
     while tile[2] > 0:
         item = tile, factors, _item(work, turn)[1]
         for index in gl.static_range(_widths(PLAN)):
@@ -247,7 +247,7 @@ def _consumer(
                     HALF, _width(PLAN, index), SPEC, PLAN,
                 )  # fmt: skip
         turn += 1
-        tile, factors = pipeline.announced(barriers, state, SPEC.matrices)
+        tile, factors = pipeline.announced(barriers, state, SPEC.factors)
     exit_warp()
 
 
