@@ -1,14 +1,18 @@
 """Imports go one way, and the package works without Triton, matplotlib or a GPU."""
 
 import ast
+import graphlib
 import os
+import re
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 import nibblemoe
+from nibblemoe.ops.library import gpu_kernels
 
 ORDER = ["formats", "quantization", "reference", "kernels", "ops", "layers", "checkpoint", "parallel"]
 ORDER += ["integrations", "compat", "measure", "cli"]
@@ -16,33 +20,75 @@ ROOT = Path(nibblemoe.__file__).parent
 FOLDERS = {path.relative_to(ROOT).parts[0] for path in ROOT.glob("*/**/*.py")}
 
 
-def imported_parts(path):
-    """What a file imports from the package, as the names that follow "nibblemoe."."""
-    package = ["nibblemoe", *path.relative_to(ROOT).parts[:-1]]
-    for node in ast.walk(ast.parse(path.read_text())):
+def module_of(path):
+    return ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+MODULES = {module_of(path): path for path in ROOT.rglob("*.py")}
+
+
+@cache
+def imports_of(module):
+    """The package's modules that one imports, anywhere in its text."""
+    names, text = [], MODULES[module].read_text()
+    for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.Import):
-            names = [alias.name.split(".") for alias in node.names]
+            names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            base = package[: len(package) + 1 - node.level] if node.level else []
-            base = base + (node.module.split(".") if node.module else [])
-            names = [[*base, alias.name] for alias in node.names]
-        else:
-            continue
-        yield from (name[1] if len(name) > 1 else "the whole package" for name in names if name[0] == "nibblemoe")
+            assert not node.level, f"{module} has a relative import"
+            parts = [f"{node.module}.{alias.name}" for alias in node.names if alias.name != "__version__"]
+            names += [part if part in MODULES else node.module for part in parts]
+    names += [f"nibblemoe.kernels.gpu.{name}" for name in re.findall(r'gpu_kernels\("([\w.]+)"\)', text)]
+    return {name for name in names if name.split(".")[0] == "nibblemoe"}
+
+
+def against_the_order(package, order):
+    """Imports of a part of `package` by one that comes before it."""
+    place = {
+        name: index
+        for index, part in enumerate(order)
+        for name in MODULES
+        if f"{name}.".startswith(f"{package}.{part}.")
+    }
+    assert len(set(place.values())) == len(order)
+    return [(name, other) for name in place for other in imports_of(name) if place.get(other, 0) > place[name]]
 
 
 def test_every_folder_has_a_place_in_the_order():
     assert not FOLDERS - set(ORDER)
 
 
-@pytest.mark.parametrize("folder", sorted(FOLDERS))
-def test_a_folder_imports_only_from_those_before_it(folder):
-    allowed = {*ORDER[: ORDER.index(folder) + 1], "__version__"}
-    if folder == "kernels":
-        allowed.remove("reference")  # which would then be no independent check of them
-    imports = {(path.name, part) for path in (ROOT / folder).rglob("*.py") for part in imported_parts(path)}
-    assert imports
-    assert [(file, part) for file, part in sorted(imports) if part not in allowed] == []
+@pytest.mark.parametrize(
+    ("package", "order"),
+    [
+        ("nibblemoe", ORDER),
+        ("nibblemoe.kernels", ["spec", "paged", "layouts", "tuning", "cpu", "gpu"]),
+        ("nibblemoe.kernels.gpu", ["runtime", "elementwise", "quant", "gemm", "moe", "attention"]),
+    ],
+)
+def test_a_folder_imports_only_from_those_before_it(package, order):
+    assert against_the_order(package, order) == []
+    assert against_the_order(package, order[::-1])
+
+
+def test_the_kernels_and_the_reference_do_not_know_each_other():
+    assert against_the_order("nibblemoe", ["kernels", "reference"]) == []
+
+
+def test_no_module_imports_itself_by_any_path():
+    graph = {name: imports_of(name) for name in MODULES}
+    assert set().union(*graph.values()) <= set(MODULES)  # which finds a misspelt name of GPU kernels without a GPU
+    assert [name for name in MODULES if "nibblemoe" in graph[name]] == []
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_ops_find_their_gpu_kernels():
+    pytest.importorskip("triton")
+    pattern = r'gpu_kernels\("([\w.]+)"\)(?: if [\w.]+ else \w+\))?(?:\.(\w+))?'
+    found = [each for path in (ROOT / "ops").glob("*.py") for each in re.findall(pattern, path.read_text())]
+    assert len(found) > 15
+    for module, function in found:
+        assert hasattr(gpu_kernels(module), function or "__name__")
 
 
 def run(code):
