@@ -63,7 +63,7 @@ class Bench:
     def __init__(self, shape: Shape, share: Share, device: torch.device):
         self.shape, self.device = shape, device
         self.whole = Whole(shape.format, shape.experts, shape.hidden, shape.inner, shape.gated, {})
-        self.experts, inner = self.whole.ranges(share)
+        self.experts, inner = share.ranges(self.whole)
         self.arguments = random_weights(replace(shape, experts=len(self.experts), inner=len(inner)), device).arguments()
         local = Fp4Experts(**self.arguments, total_experts=shape.experts)
         self.shard = ExpertsShard(self.whole, share, local, device)

@@ -98,6 +98,12 @@ def run(code):
     return result.stdout
 
 
+def test_quantize_is_still_where_the_first_release_had_it():
+    from nibblemoe.formats import quantize
+
+    assert quantize is nibblemoe.quantize
+
+
 def test_importing_loads_no_optional_or_gpu_library():
     code = "import sys, nibblemoe; print(*{'triton', 'matplotlib', 'transformers', 'typer'} & set(sys.modules))"
     assert run(code).split() == []

@@ -1,11 +1,13 @@
 """Exact and fast 4-bit mixture-of-experts inference for PyTorch."""
 
-from nibblemoe import ops, parallel, reference
+from nibblemoe import formats, ops, parallel, reference
 from nibblemoe.checkpoint import CheckpointError, load_experts
 from nibblemoe.formats import Fp4Tensor
 from nibblemoe.integrations import load_model
 from nibblemoe.layers import Fp4Experts, Fp4GroupedLinear, Fp4Linear
 from nibblemoe.quantization import quantize
+
+formats.quantize = quantize  # type: ignore[attr-defined]  # where 0.1.0 had it
 
 __version__ = "0.1.0"
 __all__ = [

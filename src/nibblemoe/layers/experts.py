@@ -17,13 +17,14 @@ from nibblemoe.layers import block_scaled_check, stored_form
 from nibblemoe.layers.calibration import scale_for
 from nibblemoe.layers.checks import check_options, check_projections, check_values, input_scales
 from nibblemoe.layers.module import PackedModule
+from nibblemoe.layers.protocol import Experts, Whole
 from nibblemoe.layers.store import Projection, WeightStore
 from nibblemoe.ops import experts as ops
 from nibblemoe.ops.packed import PackedWeight
 from nibblemoe.reference.experts import Stages
 
 
-class Fp4Experts(PackedModule):
+class Fp4Experts(PackedModule, Experts):
     """y[t] = sum over k of weight[t, k] * down_e(act(gate_e x[t]) * up_e x[t]), where e = id[t, k].
 
     The layer lives on the device of its arguments and keeps one packed copy of them. It is for inference only.
@@ -92,32 +93,9 @@ class Fp4Experts(PackedModule):
             self._fill(projections, up.device)
 
     @property
-    def num_experts(self) -> int:
-        return self._spec.experts
-
-    @property
-    def hidden_size(self) -> int:
-        return self._spec.hidden
-
-    @property
-    def inner_size(self) -> int:
-        return self._spec.inner
-
-    @property
-    def activation(self) -> str:
-        return self._spec.activation.name
-
-    @property
-    def limit(self) -> float | None:
-        return self._spec.activation.limit
-
-    @property
-    def weight_on_input(self) -> bool:
-        return self._spec.weight_on_input
-
-    @property
-    def batch_invariant(self) -> bool:
-        return self._spec.batch_invariant
+    def _whole(self) -> Whole:  # type: ignore[override]
+        spec = self._spec
+        return Whole(spec.format, spec.experts, spec.hidden, spec.inner, spec.gated, self._options())
 
     @property
     def total_experts(self) -> int | None:
@@ -150,7 +128,6 @@ class Fp4Experts(PackedModule):
         return self._packed_weight(self._down)
 
     def forward(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
-        """[T, H], [T, k] and [T, k] to [T, H] in x's dtype. An id outside [0, E) contributes nothing."""
         return ops.fp4_experts(x, topk_ids, topk_weights, self._up.packed, self._down.packed, self._filled_spec())
 
     @torch.no_grad()
@@ -159,7 +136,7 @@ class Fp4Experts(PackedModule):
 
         All experts get the same scales, so that one which the batch seldom reaches does not saturate later.
         """
-        ops.check_call(LayerSpec.from_text(self._filled_spec()), x, topk_ids, topk_weights, self._up.weights)
+        ops.checked(self._filled_spec(), x, topk_ids, topk_weights, self._up.weights)
         tokens, slots = ((topk_ids >= 0) & (topk_ids < self.num_experts)).nonzero(as_tuple=True)
         ids, weights = topk_ids[tokens, slots, None], topk_weights[tokens, slots, None].float()
 
@@ -173,14 +150,7 @@ class Fp4Experts(PackedModule):
         self._up.set_input_scale(first)
         self._down.set_input_scale(second)
 
-    def warmup(
-        self,
-        max_tokens: int,
-        top_k: int | None = None,
-        *,
-        dtype: torch.dtype = torch.bfloat16,
-    ) -> None:
-        """Compile every kernel that calls of up to `max_tokens` tokens need, for one `top_k` or for all."""
+    def warmup(self, max_tokens: int, top_k: int | None = None, *, dtype: torch.dtype = torch.bfloat16) -> None:
         ops.warm_up(self._spec, self._up.packed, self._down.packed, max_tokens, top_k, dtype)
 
     def extra_repr(self) -> str:
@@ -220,7 +190,7 @@ class Fp4Experts(PackedModule):
 
     def _activations(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """For checks: what a call that rounds its GEMMs' inputs holds between them, [T, k, I], before rounding."""
-        return ops.activations(self._spec, x, ids, weights, self._up.packed, self._down.packed)
+        return ops.activations(self._filled_spec(), x, ids, weights, self._up.packed, self._down.packed)
 
     def _check_block_scaled(self) -> None:
         def results(x: torch.Tensor) -> block_scaled_check.Results:

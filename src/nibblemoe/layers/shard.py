@@ -3,84 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import nn
 
-from nibblemoe.formats.spec import FORMATS
-from nibblemoe.kernels.spec import MAX_TOP_K
 from nibblemoe.layers.experts import Fp4Experts, stream_experts
+from nibblemoe.layers.protocol import Experts, Whole  # pickles of 0.1.0 look for `Whole` here
 from nibblemoe.layers.share import UNCUT, Share, narrow_inner
 from nibblemoe.layers.store import Projection
-from nibblemoe.ops.checks import FLOATS, INDICES, check_activations, check_dtype, check_shape, check_tensors
+from nibblemoe.ops.experts import check_call
 
 
-@dataclass(frozen=True)
-class Whole:
-    """The layer that a shard is part of, without its tensors."""
-
-    format: str
-    experts: int
-    hidden: int
-    inner: int
-    gated: bool
-    options: dict[str, Any]  # keywords of Fp4Experts
-
-    @property
-    def routed_experts(self) -> int:
-        """How many experts tokens are routed among, which is more if this layer was itself built as a share."""
-        return self.options.get("total_experts") or self.experts
-
-    def ranges(self, share: Share) -> tuple[range, range]:
-        """A share's experts, and its slice of the inner size."""
-        return share.expert.of(self.experts), share.tensor.of(self.inner, FORMATS[self.format].block)
-
-
-class PartOfLayer(nn.Module):
-    """A module that stands where an `Fp4Experts` would. Its sizes and options are those of the whole layer."""
-
-    _whole: Whole
-
-    @property
-    def num_experts(self) -> int:
-        return self._whole.experts
-
-    @property
-    def hidden_size(self) -> int:
-        return self._whole.hidden
-
-    @property
-    def inner_size(self) -> int:
-        return self._whole.inner
-
-    @property
-    def format(self) -> str:
-        return self._whole.format
-
-    @property
-    def activation(self) -> str:
-        return self._whole.options["activation"]
-
-    @property
-    def limit(self) -> float | None:
-        return self._whole.options["limit"]
-
-    @property
-    def weight_on_input(self) -> bool:
-        return self._whole.options["weight_on_input"]
-
-    @property
-    def precision(self) -> str:
-        return self._whole.options["precision"]
-
-    @property
-    def batch_invariant(self) -> bool:
-        return self._whole.options["batch_invariant"]
-
-
-class ExpertsShard(PartOfLayer):
+class ExpertsShard(Experts):
     """It is called like the whole layer, with the same expert ids, and the outputs of all shards sum to the layer's.
 
     Attributes:
@@ -94,7 +29,7 @@ class ExpertsShard(PartOfLayer):
     def __init__(self, whole: Whole, share: Share, local: Fp4Experts | None, device: torch.device):
         super().__init__()
         self._whole, self._share, self.local = whole, share, local
-        self.expert_range, self.inner_range = whole.ranges(share)
+        self.expert_range, self.inner_range = share.ranges(whole)
         self.register_buffer("_place", torch.empty(0, device=device), persistent=False)  # follows .to() when empty
 
     @property
@@ -110,7 +45,6 @@ class ExpertsShard(PartOfLayer):
         return self.local(x, topk_ids - first if first else topk_ids, topk_weights)
 
     def warmup(self, max_tokens: int, top_k: int | None = None, *, dtype: torch.dtype = torch.bfloat16) -> None:
-        """As for `Fp4Experts`."""
         if self.local is not None:
             self.local.warmup(max_tokens, top_k, dtype=dtype)
 
@@ -123,25 +57,14 @@ class ExpertsShard(PartOfLayer):
 
     def _check_call(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> None:
         """A rank with no weights, or one about to send its tokens away, must refuse what the op would."""
-        check_tensors(x=x, topk_ids=ids, topk_weights=weights)
-        check_shape("x", x, "T", self.hidden_size)
-        check_shape("topk_ids", ids, x.shape[0], "k")
-        if not 1 <= ids.shape[1] <= MAX_TOP_K:
-            raise ValueError(f"topk_ids must be [T, k] with k from 1 to {MAX_TOP_K}, got {tuple(ids.shape)}")
-        check_shape("topk_weights", weights, *ids.shape)
-        for name, value in ("x", x), ("topk_ids", ids), ("topk_weights", weights):
-            if value.device != self.device:
-                raise ValueError(f"{name} is on {value.device} and the layer's weights are on {self.device}")
-        check_activations("x", x.dtype, x.is_cuda)
-        check_dtype("topk_ids", ids, INDICES)
-        check_dtype("topk_weights", weights, FLOATS)
+        check_call(self.hidden_size, self.device, x, ids, weights)
 
 
 def stream_shard(
     read: Callable[[int, range], Mapping[str, Projection]], whole: Whole, share: Share, device: torch.device
 ) -> ExpertsShard:
     """Build a shard from `read(e, inner)`, that slice of expert e, holding only one expert unpacked at a time."""
-    experts, inner = whole.ranges(share)
+    experts, inner = share.ranges(whole)
 
     def read_local(index: int) -> dict[str, Projection]:
         projections = dict(read(experts[index], inner))
@@ -156,10 +79,7 @@ def stream_shard(
 
 def as_shard(layer: Fp4Experts) -> ExpertsShard:
     """The shard that is all of `layer`, and shares its weights."""
-    whole = Whole(
-        layer.format, layer.num_experts, layer.hidden_size, layer.inner_size, layer._spec.gated, layer._options()
-    )
-    return ExpertsShard(whole, Share(), layer, layer.device)
+    return ExpertsShard(layer._whole, Share(), layer, layer.device)
 
 
 def cut_shard(shard: ExpertsShard, share: Share) -> ExpertsShard:

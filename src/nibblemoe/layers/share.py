@@ -14,6 +14,7 @@ import torch
 
 from nibblemoe.formats import Fp4Tensor
 from nibblemoe.formats.spec import FORMATS
+from nibblemoe.layers.protocol import Whole
 from nibblemoe.layers.store import Projection
 
 ShardArgument = tuple[str, int, int] | Sequence[tuple[str, int, int]]
@@ -60,6 +61,10 @@ class Share(NamedTuple):
             if not 0 <= cut.rank < cut.size:
                 raise ValueError(f"a shard needs 0 <= rank < size, got rank {cut.rank} and size {cut.size}")
         return Share(**cuts)
+
+    def ranges(self, whole: Whole) -> tuple[range, range]:
+        """Its experts, and its slice of the inner size."""
+        return self.expert.of(whole.experts), self.tensor.of(whole.inner, FORMATS[whole.format].block)
 
     @property
     def kinds(self) -> list[str]:

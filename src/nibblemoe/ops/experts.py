@@ -12,13 +12,12 @@ from nibblemoe.ops.library import define, gpu_kernels
 
 
 def _run(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *stored: Any) -> torch.Tensor:
-    layer, up, down = LayerSpec.from_text(stored[8]), Packed(*stored[:4]), Packed(*stored[4:8])
-    check_call(layer, x, ids, weights, up.weights)
+    layer, up, down = checked(stored[8], x, ids, weights, stored[0]), Packed(*stored[:4]), Packed(*stored[4:8])
     return (gpu_kernels("moe.experts") if x.is_cuda else cpu).run_experts(layer, x, ids, weights, up, down)
 
 
 def _fake(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *stored: Any) -> torch.Tensor:
-    check_call(LayerSpec.from_text(stored[8]), x, ids, weights, stored[0])
+    checked(stored[8], x, ids, weights, stored[0])
     return x.new_empty(x.shape)
 
 
@@ -38,36 +37,42 @@ def fp4_experts(
     return _op(x, ids, weights, *up, *down, layer)
 
 
-def check_call(
-    layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, stored: torch.Tensor
-) -> None:
+def checked(text: str, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, stored: torch.Tensor) -> LayerSpec:
+    layer = LayerSpec.from_text(text)
+    check_call(layer.hidden, stored.device, x, ids, weights)
+    check_layout(stored, layer.block_scaled)
+    return layer
+
+
+def check_call(hidden: int, device: torch.device, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> None:
     check_tensors(x=x, topk_ids=ids, topk_weights=weights)
-    if x.ndim != 2 or x.shape[1] != layer.hidden:
-        raise ValueError(f"x must be [T, {layer.hidden}], got {tuple(x.shape)}")
+    if x.ndim != 2 or x.shape[1] != hidden:
+        raise ValueError(f"x must be [T, {hidden}], got {tuple(x.shape)}")
     if ids.ndim != 2 or ids.shape[0] != x.shape[0] or not 1 <= ids.shape[1] <= MAX_TOP_K:
         raise ValueError(f"topk_ids must be [{x.shape[0]}, k] with k from 1 to {MAX_TOP_K}, got {tuple(ids.shape)}")
     if weights.shape != ids.shape:
         raise ValueError(f"topk_weights must be {tuple(ids.shape)} like topk_ids, got {tuple(weights.shape)}")
-    check_stored(stored, layer.block_scaled, x=x, topk_ids=ids, topk_weights=weights)
-    check_activations("x", x.dtype, stored.is_cuda)
+    check_beside_weights(device, x=x, topk_ids=ids, topk_weights=weights)
+    check_activations("x", x.dtype, x.is_cuda)
     check_dtype("topk_ids", ids, INDICES)
     check_dtype("topk_weights", weights, FLOATS)
 
 
-def check_stored(stored: torch.Tensor, block_scaled: bool, **arguments: torch.Tensor) -> None:
-    """A layer's weights must be on the device of its arguments, in that device's layout."""
-    device = stored.device
+def check_beside_weights(device: torch.device, **arguments: torch.Tensor) -> None:
     for name, value in arguments.items():
         if value.device != device:
             raise ValueError(f"{name} is on {value.device} and the layer's weights are on {device}")
+
+
+def check_layout(stored: torch.Tensor, block_scaled: bool) -> None:
     if (stored.dtype == torch.int32 or block_scaled) != stored.is_cuda:
-        raise ValueError(f"the layer's buffers were moved to {device} one by one; move the layer with .to()")
+        raise ValueError(f"the layer's buffers were moved to {stored.device} one by one; move the layer with .to()")
 
 
 def activations(
-    layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed, down: Packed
+    text: str, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed, down: Packed
 ) -> torch.Tensor:
-    check_call(layer, x, ids, weights, up.weights)
+    layer = checked(text, x, ids, weights, up.weights)
     return (gpu_kernels("moe.experts") if x.is_cuda else cpu).activations(layer, x, ids, weights, up, down)
 
 

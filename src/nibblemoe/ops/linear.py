@@ -7,7 +7,7 @@ import torch
 from nibblemoe.kernels import cpu
 from nibblemoe.kernels.spec import LinearSpec, Packed
 from nibblemoe.ops.checks import check_activations, check_tensors
-from nibblemoe.ops.experts import check_stored
+from nibblemoe.ops.experts import check_beside_weights, check_layout
 from nibblemoe.ops.library import define, gpu_kernels
 
 
@@ -42,5 +42,6 @@ def check_call(layer: LinearSpec, x: torch.Tensor, stored: torch.Tensor) -> None
     last = (layer.groups, layer.columns) if layer.grouped else (layer.columns,)
     if x.shape[-len(last) :] != last:
         raise ValueError(f"x must be [..., {', '.join(map(str, last))}], got {tuple(x.shape)}")
-    check_stored(stored, layer.block_scaled, x=x)
+    check_beside_weights(stored.device, x=x)
+    check_layout(stored, layer.block_scaled)
     check_activations("x", x.dtype, stored.is_cuda)

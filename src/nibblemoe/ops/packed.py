@@ -8,7 +8,7 @@ import torch
 from nibblemoe.kernels import cpu
 from nibblemoe.kernels.spec import Packed, WeightSpec
 from nibblemoe.ops.checks import FLOATS, INDICES, check_activations, check_dtype, check_shape, check_tensors
-from nibblemoe.ops.experts import check_stored
+from nibblemoe.ops.experts import check_beside_weights, check_layout
 from nibblemoe.ops.library import define, gpu_kernels
 
 
@@ -59,7 +59,8 @@ def _check_matmul(rows: torch.Tensor, offsets: torch.Tensor, weights: torch.Tens
     spec = WeightSpec.from_text(text)
     check_shape("rows", rows, "M", spec.columns)
     check_shape("offsets", offsets, weights.shape[0] + 1)
-    check_stored(weights, spec.block_scaled, rows=rows, offsets=offsets)
+    check_beside_weights(weights.device, rows=rows, offsets=offsets)
+    check_layout(weights, spec.block_scaled)
     check_activations("rows", rows.dtype, rows.is_cuda)
     check_dtype("offsets", offsets, INDICES)
     if spec.block_scaled:
@@ -82,7 +83,7 @@ def _fake_matmul(rows: torch.Tensor, offsets: torch.Tensor, weights: torch.Tenso
 
 def _allocate(weights: torch.Tensor, factors: torch.Tensor, text: str, dtype: torch.dtype) -> torch.Tensor:
     spec = WeightSpec.from_text(text)
-    check_stored(weights, spec.block_scaled)
+    check_layout(weights, spec.block_scaled)
     return weights.new_empty((weights.shape[0], spec.matrices * spec.rows, spec.columns), dtype=dtype)
 
 

@@ -8,13 +8,14 @@ import torch
 import torch.distributed as dist
 
 from nibblemoe.kernels.spec import MAX_TOP_K
-from nibblemoe.layers.shard import ExpertsShard, PartOfLayer
+from nibblemoe.layers.protocol import Experts
+from nibblemoe.layers.shard import ExpertsShard
 from nibblemoe.ops.autograd import forbid_backward, wanting_gradients
 from nibblemoe.parallel.dispatch import round_trip, tune_for_arrivals
 from nibblemoe.parallel.ranks import Ranks
 
 
-class ParallelExperts(PartOfLayer):
+class ParallelExperts(Experts):
     """What `expert_parallel` and `tensor_parallel` make of a layer. All its ranks call it together.
 
     Attributes:

@@ -82,7 +82,7 @@ def interpret(monkeypatch):
     for name, module in ("experts", experts), ("linear", linear):
         monkeypatch.setattr(module, "launcher", lambda index: Interpreter())
         monkeypatch.setattr(f"nibblemoe.ops.{name}.cpu", module)
-        monkeypatch.setattr(f"nibblemoe.ops.{name}.check_stored", lambda *stored, **given: None)
+        monkeypatch.setattr(f"nibblemoe.ops.{name}.check_layout", lambda *stored: None)
     builder, load = interpreter.InterpreterBuilder, interpreter.InterpreterBuilder.create_masked_load
     has_dot_scaled = hasattr(builder, "create_dot_scaled")
     monkeypatch.setattr(block_scaled, "multiply", _multiply_mxfp4_natively if has_dot_scaled else multiply)

@@ -29,7 +29,8 @@ from nibblemoe.ops.checks import FLOATS
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-Device = torch.device | str | int
+    from nibblemoe.integrations.transformers.placement import Device
+
 _OLDEST = (5, 17)
 
 

@@ -16,13 +16,14 @@ from nibblemoe.checkpoint.models.config import Claim, ModelConfig, Quantization
 from nibblemoe.checkpoint.models.families import Family
 from nibblemoe.formats.activation import ACTIVATIONS, Activation
 from nibblemoe.integrations.transformers import _private
+from nibblemoe.layers.protocol import Experts
 from nibblemoe.layers.shard import refuse_partial
 
 
 class RoutedExperts(nn.Module):
     """Holds one layer's `Fp4Experts` as `packed`. Offloaded experts stay where they are when the model is moved."""
 
-    packed: Any  # or a rank's share of one
+    packed: Experts
 
     def __init__(self, original: Any):
         super().__init__()

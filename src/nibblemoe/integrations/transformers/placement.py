@@ -10,8 +10,10 @@ import torch
 from transformers import PreTrainedModel
 from transformers.integrations.accelerate import check_and_set_device_map
 
-from nibblemoe.integrations.transformers import Device, _private
+from nibblemoe.integrations.transformers import _private
 from nibblemoe.kernels.tuning.device import gpu_of
+
+Device = torch.device | str | int
 
 
 @dataclass(frozen=True)
