@@ -1,4 +1,4 @@
-"""The GEMV beside a bare read of its bytes, the linear layers beside bfloat16, and the quantiser."""
+"""The GEMV beside a bare read of its bytes, the linear layers and the stages beside bfloat16, and the quantiser."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -11,6 +11,8 @@ import nibblemoe as nm
 from benchmarks.ops.harness import Row, against_compiled, normal
 from nibblemoe import ops, reference
 from nibblemoe.formats.swizzle import swizzled_bytes
+from nibblemoe.measure.inputs import random_weights
+from nibblemoe.measure.shapes import SHAPES
 
 _EXPERTS, _N, _K = 64, 1024, 2048
 _READ_WORDS = 2048
@@ -26,6 +28,9 @@ def rows() -> Iterator[Row]:
         yield _linear_row(tokens, 8, 1536, 8192, precision, 2.5 if (tokens, precision) == (4, "w4a16") else None)
     for tokens in 1, 64, 4096:
         yield _linear_row(tokens, 1, 4096, 4096, "w4a16", None)
+    for count in 128, 2048, 32768:
+        yield from (_stage_row(count, part) for part in ("gate_up", "down"))
+    yield _stage_row(0, "gate_up")
     for count, columns, format, scale, swizzled in (
         (1, 7168, "nvfp4", "dynamic", False),
         (16, 7168, "nvfp4", "none", True),
@@ -88,4 +93,39 @@ def _linear_row(tokens: int, groups: int, rows: int, columns: int, precision: st
         lambda x, dense, weight, layer: reference.fp4_grouped_linear(x, weight, precision=precision),
         "bfloat16 bmm",
         target,
+    )
+
+
+def _stage_row(count: int, part: str) -> Row:
+    """One of qwen3-30b's GEMMs on `count` rows; with none, its dequantisation."""
+
+    def inputs():
+        weights = random_weights(SHAPES["qwen3-30b"], torch.device("cuda"))
+        stacks = (weights.down,) if part == "down" else (weights.gate, weights.up)
+        dense = torch.cat([reference.dequantize_fp4(stack) for stack in stacks], 1)
+        owners = torch.randint(len(dense), (count,), device="cuda")
+        offsets = ops.sort_by_expert(owners, len(dense)).offsets
+        packed = getattr(nm.Fp4Experts(**weights.arguments()), f"packed_{part}")
+        return normal(count, dense.shape[2]), packed, offsets, dense, offsets[1:].clone()
+
+    if not count:
+        return Row(
+            f"dequantize_fp4 qwen3-30b {part}",
+            inputs,
+            lambda rows, packed, *_: ops.dequantize_fp4(packed),
+            lambda rows, packed, offsets, dense, ends: torch.ones_like(dense),
+            lambda rows, packed, offsets, dense, ends: dense,
+            "a bare write",
+            target=None,
+            tolerance=0,
+        )
+    return Row(
+        f"grouped_fp4_matmul qwen3-30b {part}, {count} rows",
+        inputs,
+        lambda rows, packed, offsets, *_: ops.grouped_fp4_matmul(rows, packed, offsets),
+        lambda rows, packed, offsets, dense, ends: torch._grouped_mm(rows, dense.mT, ends),
+        lambda rows, packed, offsets, dense, ends: reference.grouped_matmul(rows, dense, offsets),
+        "bfloat16 _grouped_mm",
+        target=None,
+        check_baseline=True,
     )
