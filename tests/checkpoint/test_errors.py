@@ -10,8 +10,7 @@ import pytest
 import torch
 
 import nibblemoe as nm
-from nibblemoe.checkpoint.io.safetensors import TensorFiles
-from nibblemoe.checkpoint.io.source import Folder
+from nibblemoe.checkpoint.io import Folder, open_tensors
 from nibblemoe.checkpoint.report import inspect_checkpoint
 from tests.checkpoint.builders import (
     ENCODINGS,
@@ -49,7 +48,7 @@ def assert_change_refused(source, name, change, *parts, tmp_path):
     """Replace a fixture's tensor by `change(tensor)`, where None stands for no tensor."""
     model, prefix = source
     folder, name = copy_model(model, tmp_path), prefix + name
-    file_of = TensorFiles(Folder(folder)).file_of
+    file_of = open_tensors(Folder(folder)).file_of
     file = file_of.get(name) or next(file for other, file in file_of.items() if other.startswith(prefix))
     with editing_tensors(folder / file) as tensors:
         changed = change(tensors.pop(name, None))
@@ -245,12 +244,13 @@ def test_a_damaged_file(damage, causes, tmp_path):
     assert inspect_checkpoint(path.parent).problems == [assert_refused(path.parent, str(path), *causes)]
 
 
-def test_a_file_cut_short_after_it_was_opened(tmp_path):
+@pytest.mark.parametrize("index", [(), (slice(None), slice(8))], ids=["whole", "columns"])
+def test_a_file_cut_short_after_it_was_opened(index, tmp_path):
     folder = copy_model(MODELOPT[0], tmp_path)
-    entry = TensorFiles(Folder(folder)).entry(MODELOPT[1] + "0.w1.weight")
-    os.truncate(folder / "model.safetensors", entry.offset + 1)
+    entry = open_tensors(Folder(folder)).entry(MODELOPT[1] + "0.w1.weight")
+    os.truncate(folder / "model.safetensors", entry.position + 1)
     with pytest.raises(nm.CheckpointError, match=r"0\.w1\.weight: the file was truncated"):
-        entry.read()
+        entry.read(*index)
 
 
 def test_one_changed_header_character_is_a_checkpoint_error_or_harmless(tmp_path):

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import nibblemoe as nm
-from nibblemoe.checkpoint.io.safetensors import Entry
+from nibblemoe.checkpoint.io.safetensors import _Entry
 from nibblemoe.checkpoint.models.families import FAMILIES
 from tests.checkpoint.builders import (
     ENCODINGS,
@@ -226,13 +226,18 @@ def test_bad_arguments(keywords, error, message):
 
 
 def test_only_the_layers_experts_are_read(monkeypatch):
-    reads, read = [], Entry.read
-    monkeypatch.setattr(
-        Entry, "read", lambda entry, index=None: reads.append((entry.name, index)) or read(entry, index)
-    )
+    reads, read = [], _Entry.read
+
+    def noted(entry, expert, *index):
+        reads.append((entry.name, expert, (tensor := read(entry, expert, *index)).nbytes))
+        return tensor
+
+    monkeypatch.setattr(_Entry, "read", noted)
     nm.load_experts(MODELS / "gptoss_mxfp4", 1)
-    assert all(name.startswith("model.layers.1.mlp.experts.") for name, _ in reads)
-    assert [index for _, index in reads] == sorted(list(range(8)) * 6)
+    names, experts, sizes = zip(*reads, strict=True)
+    assert all(name.startswith("model.layers.1.mlp.experts.") for name in names)
+    assert list(experts) == sorted(experts)
+    assert sum(sizes) == 8 * (3 * 128 * 96 * 17 // 32 + 2 * (2 * 96 + 128))  # each byte once: 4.25 bits, and biases
 
 
 @pytest.mark.parametrize("stored", ["fp4", "bf16"])

@@ -116,4 +116,4 @@ def test_without_transformers(capsys, tiny, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     status, _, err = generate(capsys, tiny.quantized, "w1")
     assert (status, err.count("\n")) == (1, 1)
-    assert "nibblemoe[transformers]" in err
+    assert "pip install --upgrade transformers" in err

@@ -8,8 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import nibblemoe as nm
-from nibblemoe.checkpoint.io.safetensors import Entry
-from nibblemoe.checkpoint.stretch import _Window
+from nibblemoe.checkpoint.io.safetensors import _Entry
 from nibblemoe.layers.share import Cut
 from nibblemoe.measure.error import worst_row_error
 from nibblemoe.measure.shapes import Shape
@@ -199,14 +198,13 @@ def write_nvfp4(folder, *sizes):
 
 @pytest.mark.parametrize("share", [("expert", 1, 4), ("tensor", 3, 4), [("expert", 1, 2), ("tensor", 1, 2)]])
 def test_a_rank_reads_only_its_share(share, tmp_path, monkeypatch):
-    sizes = []
-    for kind in Entry, _Window:
+    sizes, read = [], _Entry.read
 
-        def counted(entry, *index, read=kind.read):
-            sizes.append((tensor := read(entry, *index)).nbytes)
-            return tensor
+    def counted(entry, *index):
+        sizes.append((tensor := read(entry, *index)).nbytes)
+        return tensor
 
-        monkeypatch.setattr(kind, "read", counted)
+    monkeypatch.setattr(_Entry, "read", counted)
     nm.load_experts(write_nvfp4(tmp_path, 8, 128, 128), 0, shard=share)
     assert sum(sizes) == pytest.approx(Shape(128, 128, 8, 1).layer_bytes / 4, rel=0.01)
 

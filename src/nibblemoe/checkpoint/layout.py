@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
-from nibblemoe.checkpoint.errors import CheckpointError, listed
-from nibblemoe.checkpoint.io.safetensors import INDEX, Entry, TensorFiles
-from nibblemoe.checkpoint.io.source import CONFIG
-from nibblemoe.checkpoint.models.config import ModelConfig
-from nibblemoe.checkpoint.models.names import Name, names_by_layer, parse_name, usual_projection
-from nibblemoe.checkpoint.schemes import BIAS, FLOATS, FP8, Dialect, identify
+from nibblemoe.checkpoint.errors import CheckpointError, likewise, listed
+from nibblemoe.checkpoint.io import CONFIG, Entry, TensorTable
+from nibblemoe.checkpoint.models.config import ExpertsConfig
+from nibblemoe.checkpoint.models.names import USUAL_PROJECTIONS, Name, names_by_layer, parse_name, usual_projection
+from nibblemoe.checkpoint.schemes import BIAS, FLOATS, Fields, Fp4Scheme, Fp8Scheme, Quantization, Scheme, identify
+from nibblemoe.formats import Format
 
-Fields = dict[str, Entry]  # one projection's tensors
 Projections = dict[tuple[int | None, str], Fields]  # by expert (None if fused) and role
 
 
@@ -21,43 +22,90 @@ class StoredLayer:
     """A layer's expert tensors, sorted by their names and not yet checked."""
 
     index: int
-    dialect: Dialect
+    scheme: Scheme
     projections: Projections
     names: dict[Name, Entry]
 
     @property
     def sample(self) -> Entry:
         """A weight, if there is one, to point at when the whole layer is at fault."""
-        weights = (entry for name, entry in self.names.items() if name.field == self.dialect.weight)
+        weights = (entry for name, entry in self.names.items() if name.field == self.scheme.weight)
         return next(weights, next(iter(self.names.values())))
+
+    @property
+    def fused(self) -> bool:
+        """Whether each tensor holds all the experts."""
+        return next(iter(self.names)).expert is None
+
+    @property
+    def spellings(self) -> dict[str, str]:
+        """For writing experts apart: the files' own names for the projections, such as w1, or else the usual ones."""
+        own = {name.role: name.projection for name in self.names if name.expert == 0}
+        return {role: own.get(role, usual) for role, usual in USUAL_PROJECTIONS.items()}
 
 
 @dataclass(frozen=True)
-class Layout:
+class Layout(StoredLayer):
     """A layer whose tensors are complete and agree with each other and with the config."""
 
-    index: int
-    dialect: Dialect
-    projections: Projections
+    config: ExpertsConfig
     roles: tuple[str, ...]
     experts: int
     hidden: int
     inner: int
-    fused: bool  # each tensor holds all the experts
     transposed: bool  # weights and block scales are [E, K, N]
     interleaved: bool  # the rows of "gate_up" alternate
 
+    @property
+    def stack(self) -> tuple[int, ...]:
+        """The axes that come before those of one expert's tensor."""
+        return (self.experts,) if self.fused else ()
 
-def find_layer(files: TensorFiles, index: int, names: list[str]) -> StoredLayer:
+    def shape(self, role: str) -> tuple[int, int]:
+        """[N, K], counted in weights."""
+        return (self.hidden, self.inner) if role == "down" else (self.inner * (1 + (role == "gate_up")), self.hidden)
+
+    def fp4_format(self, wanted: Format | None) -> Format:
+        """The stored format, or for unquantised experts the `wanted` one."""
+        if isinstance(self.scheme, Fp4Scheme):
+            if wanted in (None, self.scheme.format):
+                return self.scheme.format
+            raise self.sample.error(
+                f"layer {self.index} is already {self.scheme}, and is not rounded a second time; leave quantize out"
+            )
+        if wanted is None:
+            raise self.sample.error(f"layer {self.index} has no FP4 experts: {unquantized(self.sample)}")
+        if self.hidden % wanted.block or self.inner % wanted.block:
+            raise self.sample.error(
+                f"cannot be quantised to {wanted.name}: H={self.hidden} and I={self.inner} must be multiples of "
+                f"{wanted.block}"
+            )
+        return wanted
+
+
+def unquantized(weight: Entry) -> str:
+    return f'they are unquantised {weight.dtype}; pass quantize="nvfp4" or "mxfp4" to round them on load'
+
+
+def row_slices(role: str, inner: int, interleaved: bool) -> dict[str, slice]:
+    """The projections in a stored matrix, and the rows of each."""
+    if role != "gate_up":
+        return {role: slice(None)}
+    if interleaved:
+        return {"gate": slice(0, None, 2), "up": slice(1, None, 2)}
+    return {"gate": slice(inner), "up": slice(inner, None)}
+
+
+def find_layer(files: TensorTable, index: int, names: list[str], settings: Quantization) -> StoredLayer:
     """Open the files that hold `names`, which are all the expert tensors of one layer."""
     entries = [files.entry(name) for name in names]
     for file in sorted({files.file_of[name] for name in names}):
         header = files.header(file)
         if unlisted := names_by_layer(name for name in header if name not in files.file_of).get(index):
-            raise header[unlisted[0]].error(f"is an expert tensor that {INDEX} does not list")
+            raise header[unlisted[0]].error(f"is an expert tensor that {files.listing} does not list")
 
     parsed = {entry: name for entry in entries if (name := parse_name(entry.name))}
-    _refuse_unknown([entry for entry in entries if entry not in parsed], "its name follows no known pattern")
+    refuse_unknown([entry for entry in entries if entry not in parsed], "its name follows no known pattern")
     first, style = next(iter(parsed.items()))
     projections: Projections = {}
     for entry, name in parsed.items():
@@ -66,33 +114,39 @@ def find_layer(files: TensorFiles, index: int, names: list[str]) -> StoredLayer:
             other = fields.get(name.field, first)
             raise entry.error(f"layer {index} has its experts under two names; the other is {other.name}")
         fields[name.field] = entry
-    # By majority, so that the blame falls on the odd one out.
-    votes = Counter(identify({key: entry.dtype for key, entry in fields.items()}) for fields in projections.values())
-    return StoredLayer(index, votes.most_common(1)[0][0], projections, {name: entry for entry, name in parsed.items()})
+    scheme = identify(projections.values(), settings)
+    return StoredLayer(index, scheme, projections, {name: entry for entry, name in parsed.items()})
 
 
-def check_layer(layer: StoredLayer, config: ModelConfig) -> Layout:
-    dialect = layer.dialect
-    if dialect is FP8:
+def check_layer(layer: StoredLayer, config: ExpertsConfig) -> Layout:
+    scheme = layer.scheme
+    if isinstance(scheme, Fp8Scheme):
         raise layer.sample.error(f"layer {layer.index} has no FP4 experts: they are FP8, which is not read")
-    if dialect.format and config.refusal:
-        raise layer.sample.error(config.refusal)
+    if isinstance(scheme, Fp4Scheme) and config.quantization.refusal:
+        raise layer.sample.error(config.quantization.refusal)
     roles = _roles(layer, config)
-    fused = next(iter(layer.names)).expert is None
-    _check_fields(layer, roles, config)
-    count = None if fused else _expert_count(layer, config)
+    refuse_unknown(
+        [entry for name, entry in layer.names.items() if name.role not in roles],
+        f"the projections of this {config.name} layer are {', '.join(roles)}",
+    )
+    check_fields(scheme, layer.projections.values(), f"layer {layer.index}'s {scheme} experts", "expert tensor")
+    count = None if layer.fused else _expert_count(layer, config)
     for expert in [None] if count is None else range(count):
         _check_complete(layer, expert, roles, config)
 
     interleaved = config.family.interleaved or any(name.projection == "w13" for name in layer.names)
 
     def shaped(transposed: bool) -> Layout:
-        sizes = _sizes(layer, config, count, transposed)
-        layout = Layout(layer.index, dialect, layer.projections, roles, *sizes, fused, transposed, interleaved)
-        _check_shapes(layout, config)
+        stored, sizes = (layer.index, scheme, layer.projections, layer.names), _sizes(layer, config, count, transposed)
+        layout = Layout(*stored, config, roles, *sizes, transposed, interleaved)
+        text = f"E={layout.experts}, H={layout.hidden}, I={layout.inner}"
+        if claims := [claim for claim in (config.experts, config.hidden, config.inner) if claim]:
+            text += f" ({CONFIG} has {listed(claims)})"
+        for (_, role), fields in layout.projections.items():
+            check_shapes(scheme, fields, layout.shape(role), text, stack=layout.stack, transposed=transposed)
         return layout
 
-    if not fused or dialect.blocked:
+    if not layer.fused or scheme.blocked:
         return shaped(False)
     try:
         return shaped(config.family.transposed)
@@ -106,13 +160,42 @@ def check_layer(layer: StoredLayer, config: ModelConfig) -> Layout:
             raise usual from None
 
 
-def _refuse_unknown(entries: list[Entry], why: str) -> None:
+def check_fields(scheme: Scheme, matrices: Collection[Fields], subject: str, kind: str) -> None:
+    """Every tensor is one of the scheme's, in a dtype that it may have."""
+    dtypes, entries = {**scheme.dtypes, BIAS: FLOATS}, [item for fields in matrices for item in fields.items()]
+    for field, entry in entries:
+        if field in dtypes and entry.dtype not in dtypes[field]:
+            raise entry.error(f"dtype must be {' or '.join(dtypes[field])} for {subject}, got {entry.dtype}")
+    unknown = [entry for field, entry in entries if field not in (*dtypes, scheme.input_scale)]
+    refuse_unknown(unknown, f"{scheme} weights have no such part, and leaving it out could change the result", kind)
+
+
+def matrix_shape(scheme: Scheme, weight: Entry, fused: bool = False, transposed: bool = False) -> tuple[int, int]:
+    """[N, K], counted in weights, as this tensor has them."""
+    rank = 2 + fused + scheme.blocked
+    if len(weight.shape) != rank or 0 in weight.shape:
+        raise weight.error(f"shape must have {rank} axes, none of them empty, got {weight.shape}")
+    rows, columns = weight.shape[fused:][:2][:: -1 if transposed else 1]
+    return rows, columns * scheme.widths[scheme.weight]
+
+
+def check_shapes(scheme: Scheme, fields: Fields, shape: tuple[int, int], sizes: str, **stacking: Any) -> None:
+    """`sizes` says where `shape` comes from, and `stacking` is as for `Scheme.shapes`."""
+    weight, block = fields[scheme.weight], max(scheme.widths.values())
+    if shape[1] % block:
+        raise weight.error(f"shape {weight.shape} cannot hold whole blocks of {block} with {sizes}")
+    for field, allowed in scheme.shapes(*shape, **stacking).items():
+        if field in fields and fields[field].shape not in allowed:
+            usual = dict.fromkeys(str(each) for each in allowed if len(each) == len(allowed[0]))
+            raise fields[field].error(f"shape must be {' or '.join(usual)} for {sizes}, got {fields[field].shape}")
+
+
+def refuse_unknown(entries: list[Entry], why: str, kind: str = "expert tensor") -> None:
     if entries:
-        others = f"; likewise {listed(entry.name for entry in entries[1:])}" if entries[1:] else ""
-        raise entries[0].error(f"unknown expert tensor: {why}{others}")
+        raise entries[0].error(f"unknown {kind}: {why}{likewise([entry.name for entry in entries])}")
 
 
-def _roles(layer: StoredLayer, config: ModelConfig) -> tuple[str, ...]:
+def _roles(layer: StoredLayer, config: ExpertsConfig) -> tuple[str, ...]:
     if not config.family.gated:
         return "up", "down"
     found = Counter(role for _, role in layer.projections)
@@ -121,26 +204,7 @@ def _roles(layer: StoredLayer, config: ModelConfig) -> tuple[str, ...]:
     return ("gate_up", "down") if joined else ("gate", "up", "down")
 
 
-def _check_fields(layer: StoredLayer, roles: tuple[str, ...], config: ModelConfig) -> None:
-    dialect = layer.dialect
-    _refuse_unknown(
-        [entry for name, entry in layer.names.items() if name.role not in roles],
-        f"the projections of this {config.model_type} layer are {', '.join(roles)}",
-    )
-    dtypes = {**dialect.dtypes, BIAS: FLOATS}
-    for name, entry in layer.names.items():
-        if name.field in dtypes and entry.dtype not in dtypes[name.field]:
-            raise entry.error(
-                f"dtype must be {' or '.join(dtypes[name.field])} for layer {layer.index}'s {dialect} experts, "
-                f"got {entry.dtype}"
-            )
-    _refuse_unknown(
-        [entry for name, entry in layer.names.items() if name.field not in (*dtypes, dialect.input_scale)],
-        f"{dialect} weights have no such part, and leaving it out could change the result",
-    )
-
-
-def _expert_count(layer: StoredLayer, config: ModelConfig) -> int:
+def _expert_count(layer: StoredLayer, config: ExpertsConfig) -> int:
     last = max(layer.names, key=lambda name: name.expert or 0)
     found = (last.expert or 0) + 1
     if config.experts is None:
@@ -150,18 +214,18 @@ def _expert_count(layer: StoredLayer, config: ModelConfig) -> int:
     return config.experts.value
 
 
-def _check_complete(layer: StoredLayer, expert: int | None, roles: tuple[str, ...], config: ModelConfig) -> None:
+def _check_complete(layer: StoredLayer, expert: int | None, roles: tuple[str, ...], config: ExpertsConfig) -> None:
     for role in roles:
         fields = layer.projections.get((expert, role), {})
         first = layer.projections.get((None if expert is None else 0, role), {})
         if BIAS in fields and BIAS not in first and not config.family.biased:
-            _refuse_unknown([fields[BIAS]], "expert 0 has no such bias")
-        for field in (*layer.dialect.dtypes, *([BIAS] if config.family.biased or BIAS in first else [])):
+            refuse_unknown([fields[BIAS]], "expert 0 has no such bias")
+        for field in (*layer.scheme.dtypes, *([BIAS] if config.family.biased or BIAS in first else [])):
             if field not in fields:
                 raise _missing(layer, expert, role, field, config)
 
 
-def _missing(layer: StoredLayer, expert: int | None, role: str, field: str, config: ModelConfig) -> CheckpointError:
+def _missing(layer: StoredLayer, expert: int | None, role: str, field: str, config: ExpertsConfig) -> CheckpointError:
     """The error for an absent tensor, which is spelt like its nearest relative and blamed on that one's file."""
     like = max(layer.names, key=lambda name: (name.role == role, name.expert == expert))
     projection = like.projection if like.role == role else usual_projection(role, like.projection)
@@ -172,53 +236,12 @@ def _missing(layer: StoredLayer, expert: int | None, role: str, field: str, conf
     return CheckpointError(f"{layer.names[like].file}: {name}: {cause}")
 
 
-def _sizes(layer: StoredLayer, config: ModelConfig, count: int | None, transposed: bool) -> tuple[int, int, int]:
+def _sizes(layer: StoredLayer, config: ExpertsConfig, count: int | None, transposed: bool) -> tuple[int, int, int]:
     """E, H and I as the config claims them; where it is silent, as the first down projection has them."""
-    dialect, fused = layer.dialect, count is None
-    down = layer.projections[None if fused else 0, "down"][dialect.weight]
-    rank = 2 + fused + dialect.blocked
-    if len(down.shape) != rank or 0 in down.shape:
-        raise down.error(f"shape must have {rank} axes, none of them empty, got {down.shape}")
-    hidden, inner = down.shape[fused:][:2][:: -1 if transposed else 1]
-    if dialect.format:
-        inner *= dialect.format.block if dialect.blocked else 2
+    down = layer.projections[None if layer.fused else 0, "down"][layer.scheme.weight]
+    hidden, inner = matrix_shape(layer.scheme, down, layer.fused, transposed)
     return (
         config.experts.value if config.experts else count or down.shape[0],
         config.hidden.value if config.hidden else hidden,
         config.inner.value if config.inner else inner,
     )
-
-
-def _check_shapes(layout: Layout, config: ModelConfig) -> None:
-    dialect = layout.dialect
-    sizes = f"E={layout.experts}, H={layout.hidden}, I={layout.inner}"
-    if claims := [claim for claim in (config.experts, config.hidden, config.inner) if claim]:
-        sizes += f" ({CONFIG} has {listed(claims)})"
-    allowed = {role: _shapes(layout, role) for role in layout.roles}
-    for (_, role), fields in layout.projections.items():
-        if dialect.format and (layout.hidden % dialect.format.block or layout.inner % dialect.format.block):
-            entry = fields[dialect.weight]
-            raise entry.error(f"shape {entry.shape} cannot hold whole blocks of {dialect.format.block} with {sizes}")
-        for field, shapes in allowed[role].items():
-            if field in fields and fields[field].shape not in shapes:
-                raise fields[field].error(f"shape must be {shapes[0]} for {sizes}, got {fields[field].shape}")
-
-
-def _shapes(layout: Layout, role: str) -> dict[str, list[tuple[int, ...]]]:
-    """The shapes that each field of a projection may have."""
-    dialect, stack = layout.dialect, (layout.experts,) if layout.fused else ()
-    rows, columns = (layout.hidden, layout.inner) if role == "down" else (layout.inner, layout.hidden)
-    rows *= 2 if role == "gate_up" else 1
-
-    def matrix(weights_per_element: int) -> tuple[int, ...]:
-        across = columns // weights_per_element
-        return (*stack, across, rows) if layout.transposed else (*stack, rows, across)
-
-    shapes = {dialect.weight: [matrix(2 if dialect.format else 1)]}
-    if dialect.format and dialect.scales:
-        shapes[dialect.scales] = [matrix(dialect.format.block)]
-        if dialect.blocked:
-            shapes[dialect.weight] = [(*matrix(dialect.format.block), dialect.format.block // 2)]
-    if dialect.global_scale:
-        shapes[dialect.global_scale] = [(), (1,), stack]
-    return {**shapes, BIAS: [(*stack, rows)]}

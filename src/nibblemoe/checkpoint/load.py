@@ -6,18 +6,16 @@ import operator
 import os
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, overload
+from typing import overload
 
 import torch
 
-from nibblemoe.checkpoint.errors import CheckpointError, ranges
-from nibblemoe.checkpoint.io.safetensors import TensorFiles
-from nibblemoe.checkpoint.io.source import open_source
-from nibblemoe.checkpoint.layout import StoredLayer, check_layer, find_layer
-from nibblemoe.checkpoint.models.config import ModelConfig, read_config
+from nibblemoe.checkpoint.errors import ranges
+from nibblemoe.checkpoint.io import open_source, open_tensors
+from nibblemoe.checkpoint.layout import Layout, check_layer, find_layer
+from nibblemoe.checkpoint.models.config import ModelConfig
 from nibblemoe.checkpoint.models.names import names_by_layer
 from nibblemoe.checkpoint.read import read_expert
-from nibblemoe.checkpoint.stretch import read_stretch
 from nibblemoe.formats.spec import Format, format_named
 from nibblemoe.layers.checks import check_options
 from nibblemoe.layers.experts import Fp4Experts, stream_experts
@@ -90,12 +88,13 @@ def load_experts(
         quantize=quantize, method=method, precision=precision, batch_invariant=batch_invariant, shard=shard
     )
     source = open_source(checkpoint, revision)
-    config, files = read_config(source), TensorFiles(source)
+    config, files = ModelConfig(source).describe(), open_tensors(source)
     layer, names = operator.index(layer), names_by_layer(files.file_of)
     if layer not in names:
         others = f"the layers with experts are {ranges(names)}" if names else "nor has any other layer"
-        raise CheckpointError(f"{source.where(files.listing)}: layer {layer} has no routed experts; {others}")
-    return build_layer(files, config, layer, names[layer], torch.device(device), options)
+        raise files.error(f"layer {layer} has no routed experts; {others}")
+    layout = check_layer(find_layer(files, layer, names[layer], config.quantization), config)
+    return build_layer(layout, torch.device(device), options)
 
 
 @dataclass(frozen=True)
@@ -122,42 +121,11 @@ class LoadOptions:
         return LoadOptions(format, method, precision, batch_invariant, None if shard is None else Share.parse(shard))
 
 
-def build_layer(
-    files: TensorFiles, config: ModelConfig, index: int, names: list[str], device: torch.device, options: LoadOptions
-) -> Fp4Experts | ExpertsShard:
-    """Layer `index` of an open checkpoint. `names` are all its expert tensors, as `names_by_layer` lists them."""
-    stored = find_layer(files, index, names)
-    layout = check_layer(stored, config)
-    format = _format_to_load(stored, options.quantize)
-    if layout.hidden % format.block or layout.inner % format.block:
-        raise stored.sample.error(
-            f"cannot be quantised to {format.name}: H={layout.hidden} and I={layout.inner} must be multiples of "
-            f"{format.block}"
-        )
-    keywords = {
-        "activation": config.activation.name,
-        "limit": config.activation.limit,
-        "alpha": config.activation.alpha,
-        "weight_on_input": config.family.weight_on_input,
-        "precision": options.precision,
-        "batch_invariant": options.batch_invariant,
-    }
-    rounding: dict[str, Any] = {"format": format.name, "method": options.method}
+def build_layer(layout: Layout, device: torch.device, options: LoadOptions) -> Fp4Experts | ExpertsShard:
+    format, family = layout.fp4_format(options.quantize), layout.config.family
+    keywords = family.function | {"precision": options.precision, "batch_invariant": options.batch_invariant}
+    read = partial(read_expert, layout, format=format.name, method=options.method)
     if options.share is None:
-        return stream_experts(partial(read_expert, layout, **rounding), layout.experts, device, **keywords)
-    whole = Whole(format.name, layout.experts, layout.hidden, layout.inner, config.family.gated, keywords)
-    return stream_shard(partial(read_stretch, layout, **rounding), whole, options.share, device)
-
-
-def _format_to_load(layer: StoredLayer, wanted: Format | None) -> Format:
-    format = layer.dialect.format or wanted
-    if format is None:
-        raise layer.sample.error(
-            f"layer {layer.index} has no FP4 experts: they are unquantised {layer.sample.dtype}; "
-            'pass quantize="nvfp4" or "mxfp4" to round them on load'
-        )
-    if wanted not in (None, format):
-        raise layer.sample.error(
-            f"layer {layer.index} is already {layer.dialect}, and is not rounded a second time; leave quantize out"
-        )
-    return format
+        return stream_experts(read, layout.experts, device, **keywords)
+    whole = Whole(format.name, layout.experts, layout.hidden, layout.inner, family.gated, keywords)
+    return stream_shard(read, whole, options.share, device)

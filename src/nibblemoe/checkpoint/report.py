@@ -8,13 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from nibblemoe.checkpoint.errors import CheckpointError, ranges
-from nibblemoe.checkpoint.io.safetensors import TensorFiles
-from nibblemoe.checkpoint.io.source import CONFIG, open_source
+from nibblemoe.checkpoint.io import CONFIG, TensorTable, open_source, open_tensors
 from nibblemoe.checkpoint.layout import check_layer, find_layer
-from nibblemoe.checkpoint.models.config import ModelConfig, read_config
+from nibblemoe.checkpoint.models.config import ExpertsConfig, ModelConfig
 from nibblemoe.checkpoint.models.names import layers_named, names_by_layer
-from nibblemoe.checkpoint.read import check_expert
-from nibblemoe.checkpoint.schemes import FP8
+from nibblemoe.checkpoint.read import expert_matrices
+from nibblemoe.checkpoint.schemes import Fp4Scheme, Fp8Scheme, Quantization
 
 
 @dataclass
@@ -63,15 +62,14 @@ def inspect_checkpoint(
     first problem. Only a checkpoint that cannot be found at all raises.
     """
     source = open_source(checkpoint, revision)
-    report, config = Report(source.name), None
+    report, config, count = Report(source.name), None, None
     with report.noting_problems():
-        config = read_config(source)
-        report.model_type, report.quant_method = config.model_type, config.method
-        report.activation, report.limit = config.activation.name, config.activation.limit
-        report.alpha, report.gated = config.activation.alpha, config.family.gated
-        report.weight_on_input = config.family.weight_on_input
+        model = ModelConfig(source)
+        config, count = model.describe(), model.text.get("num_hidden_layers")
+        report.model_type, report.quant_method = config.name, config.quantization.method
+        vars(report).update(config.family.function, gated=config.family.gated)
     with report.noting_problems():
-        files = TensorFiles(source, download=download)
+        files = open_tensors(source, download=download)
         unsound = _check_files(report, files)
         for index, names in names_by_layer(files.file_of).items():
             report.layers.append(LayerReport(index))
@@ -80,12 +78,12 @@ def inspect_checkpoint(
                     _survey_layer(report.layers[-1], files, names, config)
         if all(layer.format == "fp8" for layer in report.layers):
             cause = "no layer has FP4 experts: all are FP8" if report.layers else "no layer has routed experts"
-            raise CheckpointError(f"{source.where(files.listing)}: {cause}")
-        report.problems += _absences(report, files, config.layers if config else 0)
+            raise files.error(cause)
+        report.problems += _absences(report, files, count if type(count) is int else 0)
     return report
 
 
-def _absences(report: Report, files: TensorFiles, count: int) -> Iterator[str]:
+def _absences(report: Report, files: TensorTable, count: int) -> Iterator[str]:
     """Layers that leave no expert tensor to find fault with."""
     where, routed = files.source.where(files.listing), layers_named(files.file_of)
     if (missing := count - sum(index < count for index in routed)) > 0:
@@ -97,7 +95,7 @@ def _absences(report: Report, files: TensorFiles, count: int) -> Iterator[str]:
         yield f"{where}: layer {ranges(bare)} has a router, and all of its experts are missing"
 
 
-def _check_files(report: Report, files: TensorFiles) -> set[str]:
+def _check_files(report: Report, files: TensorTable) -> set[str]:
     """Note the first problem of each file, and return the files that cannot be opened."""
     names_in: dict[str, list[str]] = {}
     for name, file in files.file_of.items():
@@ -112,20 +110,21 @@ def _check_files(report: Report, files: TensorFiles) -> set[str]:
     return unsound
 
 
-def _survey_layer(report: LayerReport, files: TensorFiles, names: list[str], config: ModelConfig | None) -> None:
-    layer = find_layer(files, report.layer, names)
-    dialect, entries = layer.dialect, layer.names.values()
-    report.dialect, report.bytes = dialect.name, sum(entry.nbytes for entry in entries)
-    if dialect is FP8:  # rightly there in a mixed-precision checkpoint, though we cannot run it
+def _survey_layer(report: LayerReport, files: TensorTable, names: list[str], config: ExpertsConfig | None) -> None:
+    layer = find_layer(files, report.layer, names, config.quantization if config else Quantization())
+    scheme, entries = layer.scheme, layer.names.values()
+    report.dialect, report.bytes = scheme.dialect, sum(entry.nbytes for entry in entries)
+    if isinstance(scheme, Fp8Scheme):  # rightly there in a mixed-precision checkpoint, though we cannot run it
         report.format, report.ok = "fp8", True
         return
-    report.format = dialect.format.name if dialect.format else layer.sample.dtype.lower()
+    report.format = scheme.format.name if isinstance(scheme, Fp4Scheme) else layer.sample.dtype.lower()
     if config is None:
         return
     layout = check_layer(layer, config)
     report.experts, report.hidden_size, report.inner_size = layout.experts, layout.hidden, layout.inner
-    if all(entry.path for entry in entries):
+    if all(entry.local for entry in entries):
         for expert in range(layout.experts):
-            check_expert(layout, expert)
+            for matrix in expert_matrices(layout, expert).values():
+                matrix.read(without=scheme.weight)
         report.scales_checked = True
     report.ok = True

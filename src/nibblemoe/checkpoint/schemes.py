@@ -1,73 +1,278 @@
-"""How each exporter encodes one weight matrix: the names and dtypes of its tensors."""
+"""How a weight matrix is encoded as named tensors, its fields. A record of `SCHEMES` serves every reader and writer."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
 
-from nibblemoe.formats.spec import MXFP4, NVFP4, Format
+import torch
 
-FLOATS = ("BF16", "F16", "F32")
+from nibblemoe.checkpoint import declare
+from nibblemoe.checkpoint.errors import listed
+from nibblemoe.checkpoint.io.tensors import DTYPES, Entry
+from nibblemoe.formats import MXFP4, NVFP4, Format, Fp4Tensor
+from nibblemoe.formats.fp8 import Fp8Matrix
+
+Fields = dict[str, Entry]  # one matrix's tensors, in the files
+Tensors = dict[str, torch.Tensor]  # the same, in memory
+Shape = tuple[int, ...]
+
 BIAS = "bias"
-_BYTES = ("U8", "I8")
+FLOATS = ("BF16", "F16", "F32")
 
 
 @dataclass(frozen=True)
-class Dialect:
-    name: str
-    format: Format | None  # None for weights that are not FP4
+class Quantization:
+    """What a config declares."""
+
+    method: str | None = None
+    refusal: str | None = None  # why its quantised tensors cannot be taken at face value
+    blocks: tuple[tuple[int, int], ...] = ()  # the rows and columns that share one FP8 scale
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """As it stands, the scheme of unquantised weights. A field that a scheme lacks is named ""."""
+
+    dialect: str
+    method: str  # the config's quant_method
     weight: str = "weight"
-    scales: str | None = None
-    global_scale: str | None = None
-    input_scale: str | None = None  # optional, and of no use to a weight-only kernel
-    divides: bool = False  # the global scale is stored as a divisor
+    scales: str = ""
+    global_scale: str = ""
+    input_scale: str = ""  # optional, and of no use to a weight-only kernel
+    weight_dtypes: tuple[str, ...] = FLOATS
+    scale_dtypes: tuple[str, ...] = ()
+    divides: bool = False  # the global and input scales are stored as divisors
     blocked: bool = False  # codes are [..., N, K/32, 16], and never transposed
 
-    @property
+    @cached_property
     def dtypes(self) -> dict[str, tuple[str, ...]]:
-        """The fields that every projection must have, with the dtypes that each may have."""
-        fields: dict[str, tuple[str, ...]] = {self.weight: _BYTES if self.format else FLOATS}
-        if self.scales:
-            fields[self.scales] = ("F8_E4M3",) if self.format is NVFP4 else ("U8", "F8_E8M0")
-        if self.global_scale:
-            fields[self.global_scale] = FLOATS
-        return fields
+        """The fields that every matrix must have, with the dtypes that each may have. The first is written."""
+        fields = {self.weight: self.weight_dtypes, self.scales: self.scale_dtypes, self.global_scale: FLOATS[::-1]}
+        return {field: dtypes for field, dtypes in fields.items() if field}
+
+    @property
+    def widths(self) -> dict[str, int]:
+        """The fields that have the matrix's rows, and how many of its columns each of their own columns holds."""
+        return {self.weight: 1}
+
+    def shapes(self, rows: int, columns: int, stack: Shape = (), transposed: bool = False) -> dict[str, list[Shape]]:
+        """Those that each field may have, after the axes of a `stack` of matrices. The first is written."""
+        order = -1 if transposed else 1
+        shapes = {field: [(*stack, *(rows, columns // width)[::order])] for field, width in self.widths.items()}
+        return shapes | {BIAS: [(*stack, rows)]}
+
+    def matches(self, dtypes: Mapping[str, str]) -> bool:
+        """Whether these are its fields, or so nearly that an error can name the one at fault: some may be missing or
+        some unknown, but not both, and a wrong dtype needs two right ones beside it."""
+        own = dtypes.keys() & self.dtypes.keys()
+        if not own or sum(dtypes[field] in self.dtypes[field] for field in own) < min(2, len(own)):
+            return False
+        return own == self.dtypes.keys() or dtypes.keys() <= {*own, self.input_scale, BIAS}
+
+    def fault(self, tensors: Tensors) -> tuple[str, str] | None:
+        """The field and the cause, if a scale is not finite as used. The weights need not be there."""
+        return None
+
+    def decode(self, tensors: Tensors) -> Any:
+        """The weights in canonical form, which shares the tensors' memory."""
+        return tensors[self.weight]
+
+    def factor(self, scale: torch.Tensor) -> torch.Tensor:
+        """A stored global or input scale as one that multiplies, and back."""
+        return 1 / scale.float() if self.divides else scale.float()
+
+    def input_factor(self, tensors: Tensors) -> torch.Tensor | None:
+        """The calibrated scale of the activations, if there is one."""
+        return self.factor(tensors[self.input_scale]).reshape(()) if self.input_scale in tensors else None
 
     def __str__(self) -> str:
-        return f"{self.name} {self.format.name.upper()}" if self.format else self.name
+        return self.dialect
 
 
-MODELOPT_NVFP4 = Dialect("ModelOpt", NVFP4, "weight", "weight_scale", "weight_scale_2", "input_scale")
-MODELOPT_MXFP4 = Dialect("ModelOpt", MXFP4, "weight", "weight_scale", input_scale="input_scale")
-CT_NVFP4 = Dialect(
-    "compressed-tensors",
-    NVFP4,
-    "weight_packed",
-    "weight_scale",
-    "weight_global_scale",
-    "input_global_scale",
-    divides=True,
+@dataclass(frozen=True)
+class Fp4Scheme(Scheme):
+    scales: str = "weight_scale"
+    weight_dtypes: tuple[str, ...] = ("U8", "I8")
+    scale_dtypes: tuple[str, ...] = ("U8", "F8_E8M0")
+    format: Format = MXFP4
+    declaration: Callable[..., declare.Declaration] | None = None  # from `declare`; None if it is only read
+
+    @property
+    def widths(self) -> dict[str, int]:
+        codes = self.format.block if self.blocked else 2 * DTYPES[self.weight_dtypes[0]].itemsize
+        return {self.weight: codes, self.scales: self.format.block}
+
+    def shapes(self, rows: int, columns: int, stack: Shape = (), transposed: bool = False) -> dict[str, list[Shape]]:
+        shapes = super().shapes(rows, columns, stack, transposed)
+        if self.blocked:
+            shapes[self.weight] = [(*shapes[self.weight][0], self.format.block // 2)]
+        if self.global_scale:
+            shapes[self.global_scale] = [(1,) if self.divides else (), (), (1,), stack]
+        return shapes
+
+    def fault(self, tensors: Tensors) -> tuple[str, str] | None:
+        magnitudes = tensors[self.scales].view(torch.uint8) & self.format.nan_bits
+        largest = magnitudes.max()  # bytes order as the magnitudes do, with NaN last
+        if largest == self.format.nan_bits:
+            row, block = (magnitudes == largest).nonzero()[0].tolist()
+            return self.scales, f"the scale of row {row}, block {block} is NaN, and scales must be finite"
+        if not self.global_scale:
+            return None
+        value = tensors[self.global_scale]
+        if not value.isfinite():
+            return self.global_scale, f"the global scale is {value.item()}, and scales must be finite"
+        if not (self.factor(value) * largest.view(self.format.scale_dtype).float()).isfinite():
+            use = "divided" if self.divides else "multiplied"
+            return self.global_scale, f"the block scales are not finite once {use} by this scale, {value.item():g}"
+        return None
+
+    def decode(self, tensors: Tensors) -> Fp4Tensor:
+        codes, scales = tensors[self.weight].view(torch.uint8), tensors[self.scales].view(self.format.scale_dtype)
+        factor = self.factor(tensors[self.global_scale]) if self.global_scale else None
+        return Fp4Tensor(codes.flatten(-2) if self.blocked else codes, scales, factor)
+
+    def input_factor(self, tensors: Tensors) -> torch.Tensor | None:
+        return super().input_factor(tensors) if self.format is NVFP4 else None
+
+    def encode(self, weight: Fp4Tensor) -> Tensors:
+        """A scheme without a global scale leaves it out, so there it must be 1."""
+        codes = weight.codes.unflatten(-1, (-1, self.format.block // 2)) if self.blocked else weight.codes
+        tensors = {self.weight: codes, self.scales: weight.scales}
+        if self.global_scale:
+            tensors[self.global_scale] = self.factor(weight.global_scale[None] if self.divides else weight.global_scale)
+        return {field: tensor.view(DTYPES[self.dtypes[field][0]]) for field, tensor in tensors.items()}
+
+    def config_entry(self, calibrated: bool = False) -> declare.Json:
+        """A module's entry in ModelOpt's `quantized_layers`. A `calibrated` one has its input scales."""
+        weights_only = "" if calibrated and self.format is NVFP4 else "W4A16_"
+        return {"quant_algo": weights_only + self.format.name.upper(), "group_size": self.format.block}
+
+    def declare(self, quantized: Mapping[str, declare.Json], kept: Collection[str]) -> declare.Declaration:
+        assert self.declaration is not None
+        return self.declaration(self.format, quantized, kept)
+
+    def __str__(self) -> str:
+        return f"{self.dialect} {self.format.name.upper()}"
+
+
+@dataclass(frozen=True)
+class Fp8Scheme(Scheme):
+    """One scale for the matrix, for each row, or for each block. It multiplies, whatever its name."""
+
+    input_scale: str = "input_scale"
+    weight_dtypes: tuple[str, ...] = ("F8_E4M3",)
+    scale_dtypes: tuple[str, ...] = ("F32", "BF16", "F16", "F8_E8M0", "U8")
+    blocks: tuple[tuple[int, int], ...] = ()  # that a scale may cover, where 0 is all the rows or all the columns
+
+    def with_blocks(self, fields: Fields, settings: Quantization) -> Fp8Scheme:
+        """A ragged last block hides its size, so that comes from the config and is not worked out from the shapes."""
+        mxfp8 = [(1, 32)] if self.scales in fields and fields[self.scales].dtype not in FLOATS else []
+        return replace(self, blocks=(*(settings.blocks or [(128, 128)]), (0, 0), (1, 0), *mxfp8))
+
+    def matches(self, dtypes: Mapping[str, str]) -> bool:
+        """Any kind of FP8, so that one that is not read is refused by name."""
+        return dtypes.get(self.weight, "").startswith("F8")
+
+    def shapes(self, rows: int, columns: int, stack: Shape = (), transposed: bool = False) -> dict[str, list[Shape]]:
+        scales = [(*stack, *shape) for shape in self._block_by_shape(rows, columns)]
+        return super().shapes(rows, columns, stack, transposed) | {self.scales: scales}
+
+    def fault(self, tensors: Tensors) -> tuple[str, str] | None:
+        finite = self._factors(tensors).isfinite().all()
+        return None if finite else (self.scales, "holds NaN or inf, and scales must be finite")
+
+    def decode(self, tensors: Tensors) -> Fp8Matrix:
+        codes, scales = tensors[self.weight], self._factors(tensors)
+        block = self._block_by_shape(*codes.shape)[scales.shape]
+        return Fp8Matrix(codes, scales.reshape(math.ceil(len(codes) / block[0]), -1), block)
+
+    def encode(self, weight: Fp8Matrix) -> Tensors:
+        return {self.weight: weight.codes, self.scales: weight.scales.reshape(self._written_form(weight)[0])}
+
+    def config_entry(self, weight: Fp8Matrix) -> declare.Json:
+        return self._written_form(weight)[1]
+
+    def _factors(self, tensors: Tensors) -> torch.Tensor:
+        scales = tensors[self.scales]
+        return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
+
+    def _block_by_shape(self, rows: int, columns: int) -> dict[Shape, tuple[int, int]]:
+        found: dict[Shape, tuple[int, int]] = {}
+        for height, width in self.blocks:
+            block = height or rows, width or columns
+            down, across = math.ceil(rows / block[0]), math.ceil(columns / block[1])
+            flat = [(), (1,)] if block == (rows, columns) else [(rows,)] if block == (1, columns) else []
+            for shape in (down, across), (down, 1, across, 1), *flat:
+                found.setdefault(shape, block)
+        return found
+
+    @staticmethod
+    def _written_form(weight: Fp8Matrix) -> tuple[Shape, declare.Json]:
+        """ModelOpt's shape for the scales, and its name for their kind."""
+        down, across = weight.scales.shape
+        if down == across == 1:
+            return (), {"quant_algo": "FP8"}
+        if weight.block == (1, weight.codes.shape[1]):
+            return (down,), {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}
+        return (down, 1, across, 1), {"quant_algo": "FP8_PB_WO", "block_structure": list(weight.block)}
+
+
+MODELOPT = "modelopt"
+_nvfp4 = partial(replace, format=NVFP4, scale_dtypes=("F8_E4M3",))
+MODELOPT_MXFP4 = Fp4Scheme("ModelOpt", MODELOPT, input_scale="input_scale", declaration=declare.modelopt)
+MODELOPT_NVFP4 = _nvfp4(MODELOPT_MXFP4, global_scale="weight_scale_2")
+CT_MXFP4 = Fp4Scheme(
+    "compressed-tensors", "compressed-tensors", "weight_packed", declaration=declare.compressed_tensors
 )
-CT_MXFP4 = Dialect("compressed-tensors", MXFP4, "weight_packed", "weight_scale")
-GPT_OSS = Dialect("gpt-oss", MXFP4, "blocks", "scales", blocked=True)
-DEEPSEEK_V4 = Dialect("DeepSeek-V4", MXFP4, "weight", "scale")
-UNQUANTIZED = Dialect("unquantised", None)
-FP8 = Dialect("FP8", None)  # recognised in order to be named, and not read
+CT_NVFP4 = _nvfp4(CT_MXFP4, global_scale="weight_global_scale", input_scale="input_global_scale", divides=True)
+FP8 = Fp8Scheme("FP8", "fp8", scales="weight_scale")
+UNQUANTIZED = Scheme("unquantised", "")
+SCHEMES = [
+    MODELOPT_NVFP4,
+    MODELOPT_MXFP4,
+    CT_NVFP4,
+    CT_MXFP4,
+    Fp4Scheme("gpt-oss", "mxfp4", "blocks", "scales", blocked=True, declaration=declare.gpt_oss),
+    Fp4Scheme("DeepSeek-V4", "fp8", scales="scale"),
+    FP8,
+    replace(FP8, scales="weight_scale_inv"),
+    replace(FP8, scales="scale"),
+    UNQUANTIZED,
+]
+WRITABLE = [scheme for scheme in SCHEMES if isinstance(scheme, Fp4Scheme) and scheme.declaration]
+DIALECTS = list(dict.fromkeys(scheme.method for scheme in WRITABLE if not scheme.blocked))  # that suit any family
 
 
-def identify(dtypes: Mapping[str, str]) -> Dialect:
-    """The dialect that one projection's fields and their dtypes point to, even if some fields are missing."""
-    weight, e4m3_scales = dtypes.get("weight", ""), dtypes.get("weight_scale") == "F8_E4M3"
-    if "blocks" in dtypes or "scales" in dtypes:
-        return GPT_OSS
-    if weight.startswith("F8"):
-        return FP8
-    if weight in FLOATS:
-        return UNQUANTIZED
-    if "weight_packed" in dtypes or "weight_global_scale" in dtypes:
-        return CT_NVFP4 if e4m3_scales or "weight_global_scale" in dtypes else CT_MXFP4
-    if e4m3_scales or "weight_scale_2" in dtypes:
-        return MODELOPT_NVFP4
-    if "scale" in dtypes or (weight == "I8" and "weight_scale" not in dtypes):
-        return DEEPSEEK_V4
-    return MODELOPT_MXFP4
+def identify(matrices: Collection[Fields], settings: Quantization) -> Scheme:
+    """The scheme of most of `matrices`, so that the blame for a fault falls on the odd one out."""
+    votes = Counter(scheme for fields in matrices if (scheme := _best_match(fields, settings.method)))
+    first = next(iter(matrices))
+    if not votes:
+        found = listed(f"{field} {entry.dtype}" for field, entry in first.items())
+        known = ", ".join(dict.fromkeys(scheme.dialect for scheme in SCHEMES))
+        raise next(iter(first.values())).error(
+            settings.refusal or f"this matrix's tensors ({found}) match no encoding that is read ({known})"
+        )
+    scheme = votes.most_common(1)[0][0]
+    return scheme.with_blocks(first, settings) if isinstance(scheme, Fp8Scheme) else scheme
+
+
+def _best_match(fields: Fields, method: str | None) -> Scheme | None:
+    """The one that explains the most fields, and then lacks the fewest. Between equals, the config's word decides."""
+    dtypes = {field: entry.dtype for field, entry in fields.items()}
+    return max(
+        (scheme for scheme in SCHEMES if scheme.matches(dtypes)),
+        key=lambda scheme: (len(dtypes.keys() & scheme.dtypes), -len(scheme.dtypes), scheme.method == method),
+        default=None,
+    )
+
+
+def scheme_to_write(dialect: str, format: Format, own: str | None = None) -> Fp4Scheme:
+    """`own` is the method of a layout of the family's own, which ModelOpt writes where that has the format."""
+    methods = [own, dialect] if dialect == MODELOPT else [dialect]
+    return next(each for method in methods for each in WRITABLE if (each.method, each.format) == (method, format))

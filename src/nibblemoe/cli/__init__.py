@@ -12,7 +12,7 @@ from nibblemoe.cli import bench, evaluate, generate, inspect, quantize
 
 TRACEBACK_VARIABLE = "NIBBLEMOE_TRACEBACK"
 # What the library raises for a bad argument or file, an unfit device, or too little memory.
-_REFUSALS = (ValueError, OSError, RuntimeError, MemoryError)
+_REFUSALS = (ValueError, OSError, RuntimeError, MemoryError, ImportError)
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(bench.bench)

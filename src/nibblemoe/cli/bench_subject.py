@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from nibblemoe.checkpoint import load_experts
-from nibblemoe.checkpoint.io.safetensors import TensorFiles
-from nibblemoe.checkpoint.io.source import CONFIG, Folder, open_source
+from nibblemoe.checkpoint.io import open_source, open_tensors
 from nibblemoe.checkpoint.layout import find_layer
+from nibblemoe.checkpoint.models.config import ModelConfig
 from nibblemoe.checkpoint.models.names import names_by_layer
-from nibblemoe.checkpoint.schemes import FP8
+from nibblemoe.checkpoint.schemes import UNQUANTIZED, Fp8Scheme, Scheme
 from nibblemoe.layers.experts import Fp4Experts
 from nibblemoe.measure.inputs import random_weights
 from nibblemoe.measure.shapes import Shape
@@ -45,12 +45,15 @@ def checkpoint_subject(
 ) -> Subject:
     """Layer `index`, or the first that can be loaded. 16-bit experts are quantised to `format`, or else to NVFP4."""
     source = open_source(checkpoint, revision)
-    files = TensorFiles(source, download=False)
+    config, files = ModelConfig(source), open_tensors(source, download=False)
     names = names_by_layer(files.file_of)
+
+    def scheme(index: int) -> Scheme:
+        return find_layer(files, index, names[index], config.quantization).scheme
+
     if index is None:
-        loadable = (each for each in names if find_layer(files, each, names[each]).dialect is not FP8)
-        index = next(loadable, min(names, default=0))
-    unquantised = index in names and find_layer(files, index, names[index]).dialect.format is None
+        index = next((each for each in names if not isinstance(scheme(each), Fp8Scheme)), min(names, default=0))
+    unquantised = index in names and scheme(index) is UNQUANTIZED
     quantize = format or ("nvfp4" if unquantised else None)
     layer = load_experts(checkpoint, index, device, quantize=quantize, revision=revision, **options)
     keys = layer.state_dict().keys()
@@ -58,7 +61,7 @@ def checkpoint_subject(
         layer.hidden_size,
         layer.inner_size,
         layer.num_experts,
-        top_k or _configured_top_k(source),
+        top_k or _configured_top_k(config),
         layer.format,
         layer.activation,
         biases=any(key.endswith(".bias") for key in keys),
@@ -68,14 +71,11 @@ def checkpoint_subject(
     return Subject(name, shape, layer)
 
 
-def _configured_top_k(source: Folder) -> int:
-    config = source.read_json(CONFIG) or {}
-    for section in "thinker_config", "text_config":
-        config = config.get(section) or config
+def _configured_top_k(config: ModelConfig) -> int:
     for key in _TOP_K_KEYS:
-        if type(config.get(key)) is int:
-            return config[key]
-    raise ValueError(f"{source.where(CONFIG)} does not say how many experts a token uses; pass --top-k")
+        if type(config.text.get(key)) is int:
+            return config.text[key]
+    raise ValueError(f"{config.where} does not say how many experts a token uses; pass --top-k")
 
 
 def check_memory(size: int, device: torch.device, what: str) -> None:

@@ -8,12 +8,12 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from nibblemoe.checkpoint.errors import CheckpointError, listed
-from nibblemoe.checkpoint.io.source import one_line, open_source
-from nibblemoe.checkpoint.models.config import read_quantization
+from nibblemoe.checkpoint.errors import CheckpointError, blaming, listed
+from nibblemoe.checkpoint.io import open_source
+from nibblemoe.checkpoint.models.config import ModelConfig
 from nibblemoe.cli.options import choice, option
 from nibblemoe.formats.spec import FORMATS
-from nibblemoe.integrations import load_model
+from nibblemoe.integrations.transformers import load_model, require_transformers
 from nibblemoe.quantization.weights import METHODS
 
 ModelArgument = Annotated[
@@ -73,14 +73,12 @@ class Subject:
         if os.path.isdir(path) and _TOKENIZER_FILES.isdisjoint(os.listdir(path)):
             raise CheckpointError(f"{name}: has no tokenizer; name one with --tokenizer")
         auto = _transformers().AutoTokenizer
-        try:
+        with blaming(f"{name}: its tokenizer cannot be loaded", Exception):  # the library raises the base class
             return auto.from_pretrained(path, revision=revision, trust_remote_code=False)
-        except Exception as error:  # the tokenizers library raises the base class
-            raise CheckpointError(f"{name}: its tokenizer cannot be loaded: {one_line(error)}") from error
 
 
 def is_quantized(checkpoint: str, revision: str | None = None) -> bool:
-    return read_quantization(open_source(checkpoint, revision)).method is not None
+    return ModelConfig(open_source(checkpoint, revision)).quantization.method is not None
 
 
 def load_baseline(checkpoint: str, device: torch.device, dtype: torch.dtype) -> Any:
@@ -88,7 +86,7 @@ def load_baseline(checkpoint: str, device: torch.device, dtype: torch.dtype) -> 
     if is_quantized(checkpoint):
         return load_model(checkpoint, device, dtype)
     auto = _transformers().AutoModelForCausalLM
-    try:
+    with blaming(f"{checkpoint}: transformers cannot load it", Exception):  # its errors are of no common class
         model, outcome = auto.from_pretrained(
             os.path.expanduser(checkpoint),
             dtype=dtype,
@@ -97,20 +95,15 @@ def load_baseline(checkpoint: str, device: torch.device, dtype: torch.dtype) -> 
             trust_remote_code=False,
             output_loading_info=True,
         )
-    except Exception as error:  # safetensors' errors are of no common class
-        raise CheckpointError(f"{checkpoint}: transformers cannot load it: {one_line(error)}") from error
     if outcome["missing_keys"]:
         raise CheckpointError(f"{checkpoint}: has no weights for {listed(sorted(outcome['missing_keys']))}")
     return model
 
 
 def _transformers() -> ModuleType:
-    try:
-        import transformers
-    except ImportError as error:
-        raise RuntimeError(
-            f"this command needs transformers ({error}): pip install 'nibblemoe[transformers]'"
-        ) from error
+    require_transformers("this command")
+    import transformers
+
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return transformers

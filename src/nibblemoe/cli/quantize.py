@@ -9,18 +9,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, NoReturn
 
-import torch
 import typer
 from rich.filesize import decimal
 
-from nibblemoe.checkpoint.errors import CheckpointError, listed
+from nibblemoe.checkpoint.errors import listed
 from nibblemoe.checkpoint.export.convert import Summary, quantize_checkpoint
-from nibblemoe.checkpoint.export.encoding import DIALECTS, MODELOPT
-from nibblemoe.checkpoint.io.source import CONFIG, Folder
-from nibblemoe.checkpoint.models.config import ModelConfig, read_config, read_quantization
+from nibblemoe.checkpoint.schemes import DIALECTS, MODELOPT
 from nibblemoe.cli.options import DEVICE_HELP, choice, chosen_device, option
 from nibblemoe.cli.progress import Report, progress_bar
 from nibblemoe.formats.spec import FORMATS
+from nibblemoe.integrations.transformers import describe_experts
 from nibblemoe.quantization.weights import METHODS
 
 
@@ -60,29 +58,11 @@ def quantize(
             shared_experts=shared_experts,
             device=chosen_device(device),
             revision=revision,
-            describe=_describe,
+            describe=describe_experts,
             progress=report,
         )
     seconds = time.perf_counter() - start
     typer.echo(json.dumps({**asdict(summary), "seconds": seconds}, indent=2) if as_json else _text(summary, seconds))
-
-
-def _describe(source: Folder) -> ModelConfig:
-    """From our table of families, or for one that is not in it, from the experts that transformers builds."""
-    try:
-        return read_config(source)
-    except CheckpointError as unknown:
-        try:
-            from nibblemoe.integrations.transformers.experts import describe, find_experts
-            from nibblemoe.integrations.transformers.skeleton import build_skeleton
-
-            model = build_skeleton(source, torch.bfloat16, None)
-        except (ImportError, CheckpointError):
-            raise unknown from None
-    where, modules = source.where(CONFIG), list(find_experts(model).values())
-    if not modules:
-        raise CheckpointError(f"{where}: a {type(model).__name__} has no routed experts that can be quantised")
-    return describe(modules[0], read_quantization(source), where)
 
 
 def _text(summary: Summary, seconds: float) -> str:

@@ -11,7 +11,7 @@ import torch
 import nibblemoe as nm
 from nibblemoe.checkpoint.export import quantize_checkpoint
 from nibblemoe.checkpoint.io.source import open_source
-from nibblemoe.checkpoint.models.config import read_config
+from nibblemoe.checkpoint.models.config import ModelConfig
 from nibblemoe.integrations.transformers.decode import stream_tokens
 from nibblemoe.integrations.transformers.linears import Fp8Linear
 from tests.checkpoint.builders import ENCODINGS, write
@@ -45,8 +45,9 @@ def test_it_gives_transformers_logits_and_they_depend_on_the_experts(original, m
     assert (spoilt - original[1]).abs().max() > 1e-3 * original[1].abs().max()
 
 
-def test_it_is_saved_and_loaded_again_in_bfloat16(original, tmp_path):
+def test_it_agrees_with_the_table_and_is_saved_and_loaded_again_in_bfloat16(original, tmp_path, caplog):
     model = nm.load_model(original[0], quantize="nvfp4")
+    assert "load_experts" not in caplog.text
     model.save_pretrained(tmp_path)
     again = nm.load_model(tmp_path)
     assert not again.skipped_tensors
@@ -56,7 +57,7 @@ def test_it_is_saved_and_loaded_again_in_bfloat16(original, tmp_path):
 @pytest.mark.parametrize("dialect", ["modelopt", "compressed-tensors"])
 def test_it_loads_with_quantised_attention_and_shared_experts(original, dialect, tmp_path):
     try:
-        read_config(open_source(original[0]))
+        ModelConfig(open_source(original[0])).describe()
     except nm.CheckpointError:
         pytest.skip("the writer does not know this family")
     quantize_checkpoint(original[0], tmp_path / "fp4", "mxfp4", dialect=dialect, attention=True, shared_experts=True)

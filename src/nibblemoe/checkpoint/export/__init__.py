@@ -3,7 +3,6 @@
 convert    a 16-bit checkpoint to an FP4 one
 plan       which tensors that rounds, copies and renames, from the headers alone
 steps      the work on one tensor, or on the matrices that share a global scale
-encoding   one weight as a dialect's tensors
 """
 
 from nibblemoe.checkpoint.export.convert import quantize_checkpoint

@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from nibblemoe.checkpoint import declare
 from nibblemoe.checkpoint.errors import CheckpointError
-from nibblemoe.checkpoint.export.encoding import DIALECTS, MODELOPT
-from nibblemoe.checkpoint.export.plan import ATTENTION, SHARED_EXPERTS, Plan, Recipe, make_plan
-from nibblemoe.checkpoint.export.steps import Copy, Pieces, Step
+from nibblemoe.checkpoint.export.plan import ATTENTION, SHARED_EXPERTS, Recipe, make_plan
+from nibblemoe.checkpoint.export.steps import Pieces, Step
+from nibblemoe.checkpoint.io import CONFIG, Folder, open_source, open_tensors
 from nibblemoe.checkpoint.io.folder import check_absent, new_folder
-from nibblemoe.checkpoint.io.safetensors import INDEX, SINGLE, TensorFiles
-from nibblemoe.checkpoint.io.shard import write_shard
-from nibblemoe.checkpoint.io.source import CONFIG, Folder, open_source
-from nibblemoe.checkpoint.models.config import QUANT_CONFIG, ModelConfig, read_config, read_quantization
-from nibblemoe.checkpoint.schemes import GPT_OSS
+from nibblemoe.checkpoint.io.safetensors import INDEX, SINGLE, write_shard
+from nibblemoe.checkpoint.models.config import ExpertsConfig, ModelConfig
+from nibblemoe.checkpoint.schemes import DIALECTS, MODELOPT
 from nibblemoe.formats.spec import format_named
 from nibblemoe.quantization.weights import check_method
 
@@ -31,7 +28,6 @@ _COMPANION = re.compile(
     r"(?!\.)(?:[^/]*\.(?:json|jinja|txt|model|tiktoken|spm|py)(?<!\.index\.json)|tokenizer\.model\.[^/]*"
     r"|(?:LICEN[CS]E|NOTICE|USE_POLICY|USAGE_POLICY)[^/]*|additional_chat_templates/[^/]*\.jinja)"
 )
-_EMBEDDING = re.compile(r"(?:embed(?:dings?|_tokens\w*)?|wte)$")
 
 
 @dataclass(frozen=True)
@@ -59,7 +55,7 @@ def quantize_checkpoint(
     shared_experts: bool = False,
     device: torch.device | str = "cpu",
     revision: str | None = None,
-    describe: Callable[[Folder], ModelConfig] = read_config,
+    describe: Callable[[ModelConfig], ExpertsConfig] = ModelConfig.describe,
     progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> Summary:
     """Write `checkpoint` to the new folder `destination`, with its routed experts, and more if asked, in FP4.
@@ -79,13 +75,16 @@ def quantize_checkpoint(
     source = open_source(checkpoint, revision)
     if path.resolve().is_relative_to(source.root.resolve()):
         raise ValueError(f"{path}: lies inside the source, which is never changed; give a folder outside it")
-    if declared := read_quantization(source).method:
+    config = ModelConfig(source)
+    if declared := config.quantization.method:
         raise CheckpointError(f"{source.name}: is already quantised ({declared}); give the 16-bit checkpoint")
-    config, companions, files = describe(source), _companions(source), TensorFiles(source)
-    plan = make_plan(files, config, recipe)
+    experts, companions, files = describe(config), _companions(source), open_tensors(source)
+    plan = make_plan(files, experts, recipe)
+    quantized = dict.fromkeys(itertools.chain(plan.experts, *plan.dense.values()), plan.scheme.config_entry())
+    settings, own_files = plan.scheme.declare(quantized, plan.kept)
 
     shards = _shards(plan.steps)
-    slots = {file: dict(item for step in steps for item in step.slots().items()) for file, steps in shards.items()}
+    slots = {file: dict(item for step in steps for item in step.slots.items()) for file, steps in shards.items()}
     total, done = sum(slot.nbytes for shard in slots.values() for slot in shard.values()), 0
 
     def pieces(steps: list[Step]) -> Pieces:
@@ -105,11 +104,12 @@ def quantize_checkpoint(
         if len(shards) > 1:
             file_of = dict(sorted((name, file) for file, shard in slots.items() for name in shard))
             folder.write_json(INDEX, {"metadata": {"total_size": total}, "weight_map": file_of})
-        for name, content in _configs(source.read_json(CONFIG) or {}, plan, recipe).items():
+        for name, content in own_files.items():
             folder.write_json(name, content)
+        folder.write_json(CONFIG, config.top | {"quantization_config": settings})  # last: it makes a checkpoint
     return Summary(
         destination=str(path),
-        dialect=plan.dialect.name,
+        dialect=plan.scheme.dialect,
         format=recipe.format.name,
         method=method,
         expert_layers=len(plan.experts),
@@ -130,29 +130,7 @@ def _companions(source: Folder) -> dict[str, Path]:
 def _shards(steps: list[Step]) -> dict[str, list[Step]]:
     """A file for each of the source's. A step's output goes where its first tensor was, and is read in that order."""
     groups: dict[str, list[Step]] = {}
-    for step in sorted(steps, key=lambda step: (step.entry.file, step.entry.offset)):
+    for step in sorted(steps, key=lambda step: (step.entry.file, step.entry.position)):
         groups.setdefault(step.entry.file, []).append(step)
     names = [f"model-{number + 1:05}-of-{len(groups):05}.safetensors" for number in range(len(groups))]
     return dict(zip(names if names[1:] else [SINGLE], groups.values(), strict=True))
-
-
-def _configs(config: dict[str, Any], plan: Plan, recipe: Recipe) -> dict[str, dict[str, Any]]:
-    """The files that declare the dialect. config.json comes last, since it makes a folder a checkpoint."""
-    dense, kept = [module for modules in plan.dense.values() for module in modules], _kept_modules(plan)
-    files = {}
-    if plan.dialect is GPT_OSS:
-        settings = declare.gpt_oss_settings()
-    elif recipe.dialect == MODELOPT:
-        settings, files[QUANT_CONFIG] = declare.modelopt_settings(recipe.format, plan.experts + dense, kept)
-    else:
-        linear = [module for module in kept if not _EMBEDDING.search(module)]
-        settings = declare.compressed_tensors_settings(recipe.format, dense, linear)
-    return {**files, CONFIG: {**config, "quantization_config": settings}}
-
-
-def _kept_modules(plan: Plan) -> set[str]:
-    """The modules that hold unrounded matrices. A head that is tied to the embeddings is in no file."""
-    entries = [step.entry for step in plan.steps if isinstance(step, Copy) and len(step.entry.shape) > 1]
-    owners = {entry.name.rpartition(".") for entry in entries}
-    kept = {module for module, _, key in owners if key == "weight" or module.endswith(".experts")} - set(plan.experts)
-    return kept if any(module.endswith("lm_head") for module in kept) else kept | {"lm_head"}

@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from nibblemoe.checkpoint.errors import CheckpointError
-from nibblemoe.checkpoint.export.encoding import DIALECTS, MODELOPT
-from nibblemoe.checkpoint.export.steps import Copy, Extract, Part, Round, RoundStack, Step
-from nibblemoe.checkpoint.io.safetensors import Entry, TensorFiles
-from nibblemoe.checkpoint.layout import Layout, StoredLayer, check_layer, find_layer
-from nibblemoe.checkpoint.models.config import ModelConfig
-from nibblemoe.checkpoint.models.names import names_by_layer
-from nibblemoe.checkpoint.read import row_slices
-from nibblemoe.checkpoint.schemes import BIAS, FLOATS, GPT_OSS, UNQUANTIZED, Dialect
-from nibblemoe.formats.spec import MXFP4, Format
+from nibblemoe.checkpoint.export.steps import Step, copy, copy_bias, round_modules, round_stack
+from nibblemoe.checkpoint.io import Entry, TensorTable
+from nibblemoe.checkpoint.layout import Layout, check_layer, find_layer
+from nibblemoe.checkpoint.models.config import ExpertsConfig
+from nibblemoe.checkpoint.models.names import USUAL_PROJECTIONS, names_by_layer
+from nibblemoe.checkpoint.read import StoredMatrix, expert_matrices
+from nibblemoe.checkpoint.schemes import BIAS, FLOATS, MODELOPT, UNQUANTIZED, Fp4Scheme, scheme_to_write
+from nibblemoe.formats import Format
 
 ATTENTION, SHARED_EXPERTS = "attention", "shared experts"
-_STACKED = ("llama4", "gpt_oss")  # the families whose experts ModelOpt does not take apart
 # The dense modules of a layer. Those of one block that match "joined" are multiplied at once by other engines.
 _DENSE = {
     ATTENTION: (
@@ -36,105 +33,94 @@ _DENSE = {
 @dataclass(frozen=True)
 class Recipe:
     format: Format
-    dialect: str  # a key of DIALECTS
+    dialect: str  # one of DIALECTS
     method: str
     dense: Collection[str]  # of ATTENTION and SHARED_EXPERTS
 
 
 @dataclass
 class Plan:
-    dialect: Dialect
+    scheme: Fp4Scheme
     steps: list[Step] = field(default_factory=list)
     experts: list[str] = field(default_factory=list)  # the modules that hold routed experts
     dense: dict[str, list[str]] = field(default_factory=dict)  # the other FP4 modules, by kind
     ragged: list[str] = field(default_factory=list)  # modules asked for, and kept since they are not in whole blocks
+    kept: set[str] = field(default_factory=set)  # all the modules that hold unrounded matrices
 
 
-def make_plan(files: TensorFiles, config: ModelConfig, recipe: Recipe) -> Plan:
-    plan = Plan(_dialect(config, recipe))
+def make_plan(files: TensorTable, config: ExpertsConfig, recipe: Recipe) -> Plan:
+    own = None if recipe.dense else config.family.own_method  # a family's own layout has room for its experts only
+    plan = Plan(scheme_to_write(recipe.dialect, recipe.format, own))
     left = {name: files.entry(name) for name in files.file_of}
     roots = set()
     for index, names in names_by_layer(files.file_of).items():
-        layer = find_layer(files, index, names)
-        layout = _checked(layer, config, recipe.format)
+        layer = find_layer(files, index, names, config.quantization)
+        if layer.scheme is not UNQUANTIZED:
+            raise layer.sample.error(f"is already quantised ({layer.scheme}); give the 16-bit checkpoint")
+        layout = check_layer(layer, config)
+        layout.fp4_format(recipe.format)
         prefix = next(iter(layer.names)).prefix
         roots.add(prefix.partition("layers.")[0])
         plan.experts.append(prefix.removesuffix(".").removesuffix(".experts") + ".experts")
-        if layout.fused and recipe.dialect == MODELOPT and config.model_type.removesuffix("_text") in _STACKED:
-            plan.steps += _stacked_experts(layout, plan.dialect, recipe)
+        if layout.fused and recipe.dialect == MODELOPT and config.family.stays_fused:
+            plan.steps += _stacked_experts(layout, plan.scheme, recipe)
         else:
-            plan.steps += _separate_experts(layout, plan.experts[-1], plan.dialect, recipe)
+            plan.steps += _separate_experts(layout, plan.experts[-1], plan.scheme, recipe)
         for name in names:
             del left[name]
     if not plan.experts:
-        raise CheckpointError(f"{files.source.where(files.listing)}: no layer has routed experts")
+        raise files.error("no layer has routed experts")
     for kind in recipe.dense:
         plan.dense[kind] = []
         for modules in _dense_groups(left.values(), roots, kind):
-            if any(part.shape[1] % recipe.format.block for part in modules.values()):
+            if any(matrix.shape[1] % recipe.format.block for matrix in modules.values()):
                 plan.ragged += modules
                 continue
             plan.dense[kind] += modules
-            plan.steps.append(Round(modules, plan.dialect, recipe.method))
-            for part in modules.values():
-                del left[part.entry.name]
-    plan.steps += [Copy(entry, name) for name, entry in left.items()]
+            plan.steps.append(round_modules(modules, plan.scheme, recipe.method))
+            for matrix in modules.values():
+                del left[matrix.weight.name]
+    plan.steps += map(copy, left.values())
+    plan.kept = _kept_modules(left.values()) - set(plan.experts)
     return plan
 
 
-def _dialect(config: ModelConfig, recipe: Recipe) -> Dialect:
-    """ModelOpt writes gpt-oss's MXFP4 in that model's own layout, which has no room for other FP4 modules."""
-    native = (config.model_type, recipe.dialect, recipe.format) == ("gpt_oss", MODELOPT, MXFP4)
-    return GPT_OSS if native and not recipe.dense else DIALECTS[recipe.dialect][recipe.format.name]
-
-
-def _checked(layer: StoredLayer, config: ModelConfig, format: Format) -> Layout:
-    if layer.dialect is not UNQUANTIZED:
-        raise layer.sample.error(f"is already quantised ({layer.dialect}); give the 16-bit checkpoint")
-    layout = check_layer(layer, config)
-    if layout.hidden % format.block or layout.inner % format.block:
-        raise layer.sample.error(
-            f"cannot be quantised to {format.name}: H={layout.hidden} and I={layout.inner} must be multiples of "
-            f"{format.block}"
-        )
-    return layout
-
-
-def _stacked_experts(layout: Layout, dialect: Dialect, recipe: Recipe) -> Iterator[Step]:
-    for fields in layout.projections.values():
-        yield RoundStack(fields["weight"], dialect, recipe.method, layout.transposed)
+def _stacked_experts(layout: Layout, scheme: Fp4Scheme, recipe: Recipe) -> Iterator[Step]:
+    for (_, role), fields in layout.projections.items():
+        rows, columns = map(range, layout.shape(role))
+        first = StoredMatrix(layout.scheme, fields, rows, columns, 0, layout.transposed)
+        yield round_stack([replace(first, expert=expert) for expert in range(layout.experts)], scheme, recipe.method)
         if BIAS in fields:
-            yield Copy(fields[BIAS], fields[BIAS].name)
+            yield copy(fields[BIAS])
 
 
-def _separate_experts(layout: Layout, container: str, dialect: Dialect, recipe: Recipe) -> Iterator[Step]:
+def _separate_experts(layout: Layout, container: str, scheme: Fp4Scheme, recipe: Recipe) -> Iterator[Step]:
+    spellings = layout.spellings if recipe.dialect == MODELOPT else USUAL_PROJECTIONS
     for expert in range(layout.experts):
-        inputs: dict[str, Part] = {}
-        output: dict[str, Part] = {}
-        within = expert if layout.fused else None
-        for stored_role in layout.roles:
-            fields = layout.projections[None if layout.fused else expert, stored_role]
-            for role, rows in row_slices(layout, stored_role).items():
-                module = f"{container}.{expert}.{role}_proj"
-                # ModelOpt keeps a family's own spelling, such as w1, w3 and w2.
-                if recipe.dialect == MODELOPT and not layout.fused and role == stored_role:
-                    module = fields["weight"].name.removesuffix(".weight")
-                (output if role == "down" else inputs)[module] = Part(fields["weight"], within, layout.transposed, rows)
-                if BIAS in fields:
-                    yield Extract(Part(fields[BIAS], within, rows=rows), f"{module}.{BIAS}")
-        yield Round(inputs, dialect, recipe.method)
-        yield Round(output, dialect, recipe.method)
+        matrices = expert_matrices(layout, expert).items()
+        *inputs, down = modules = [(f"{container}.{expert}.{spellings[role]}", matrix) for role, matrix in matrices]
+        yield from (copy_bias(matrix, f"{module}.{BIAS}") for module, matrix in modules if BIAS in matrix.fields)
+        yield round_modules(dict(inputs), scheme, recipe.method)
+        yield round_modules(dict([down]), scheme, recipe.method)
 
 
-def _dense_groups(entries: Collection[Entry], roots: Collection[str], kind: str) -> list[dict[str, Part]]:
+def _dense_groups(entries: Collection[Entry], roots: Collection[str], kind: str) -> list[dict[str, StoredMatrix]]:
     """The language model's modules of one kind, in the groups that share a global scale."""
     pattern = re.compile(rf"(?:{'|'.join(map(re.escape, roots))})layers\.\d+\.{_DENSE[kind]}\.weight")
-    groups: dict[str, dict[str, Part]] = {}
+    groups: dict[str, dict[str, StoredMatrix]] = {}
     for entry in entries:
         if (match := pattern.fullmatch(entry.name)) and len(entry.shape) == 2:
             if entry.dtype not in FLOATS:
                 raise entry.error(f"is already quantised ({entry.dtype}); give the 16-bit checkpoint")
             module = entry.name.removesuffix(".weight")
             group = entry.name[: match.end("block")] if match["joined"] else module
-            groups.setdefault(group, {})[module] = Part(entry)
+            rows, columns = map(range, entry.shape)
+            groups.setdefault(group, {})[module] = StoredMatrix(UNQUANTIZED, {"weight": entry}, rows, columns)
     return list(groups.values())
+
+
+def _kept_modules(copied: Collection[Entry]) -> set[str]:
+    """A head that is tied to the embeddings is in no file."""
+    owners = {entry.name.rpartition(".") for entry in copied if len(entry.shape) > 1}
+    kept = {module for module, _, key in owners if key == "weight" or module.endswith(".experts")}
+    return kept if any(module.endswith("lm_head") for module in kept) else kept | {"lm_head"}

@@ -4,170 +4,101 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 
-from nibblemoe.checkpoint.export.encoding import encode
-from nibblemoe.checkpoint.io.safetensors import Entry
-from nibblemoe.checkpoint.io.shard import Slot
-from nibblemoe.checkpoint.schemes import Dialect
-from nibblemoe.formats.spec import Format
-from nibblemoe.formats.tensor import Fp4Tensor
+from nibblemoe.checkpoint.io.safetensors import Slot
+from nibblemoe.checkpoint.io.tensors import DTYPES, Entry
+from nibblemoe.checkpoint.read import StoredMatrix
+from nibblemoe.checkpoint.schemes import BIAS, Fp4Scheme, Shape, Tensors
 from nibblemoe.quantization.weights import largest_weights, quantize_under
 
 Pieces = Iterator[tuple[str, torch.Tensor]]
 
 _COPY_BYTES = 1 << 22
 _NEGLIGIBLE = 2.0**-100  # a matrix below this is stored as zeros, since its global scale may have no reciprocal
-_DTYPE_NAMES = {torch.uint8: "U8", torch.float8_e4m3fn: "F8_E4M3", torch.float32: "F32"}
 
 
 @dataclass(frozen=True)
-class Part:
-    """A matrix [N, K] or a bias [N] within a source tensor."""
-
-    entry: Entry
-    expert: int | None = None  # of a tensor that holds them all
-    transposed: bool = False
-    rows: slice = field(default_factory=lambda: slice(None))
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        stored = self.entry.shape if self.expert is None else self.entry.shape[1:]
-        rows, *columns = reversed(stored) if self.transposed else stored
-        return len(range(rows)[self.rows]), *columns
-
-    def read(self, device: torch.device) -> torch.Tensor:
-        stored = self.entry.read(self.expert).to(device)
-        return (stored.T if self.transposed else stored)[self.rows].contiguous()
+class Step:
+    entry: Entry  # the first tensor that it reads
+    slots: dict[str, Slot]
+    run: Callable[[torch.device], Pieces]
 
 
-@dataclass(frozen=True)
-class Copy:
+def copy(entry: Entry) -> Step:
     """A tensor of any dtype, byte for byte."""
 
-    entry: Entry
-    name: str
+    def run(device: torch.device) -> Pieces:
+        as_bytes = replace(entry, dtype="U8", shape=(entry.nbytes,))
+        for at in range(0, entry.nbytes, _COPY_BYTES):
+            yield entry.name, as_bytes.read(slice(at, at + _COPY_BYTES))
 
-    def slots(self) -> dict[str, Slot]:
-        return {self.name: Slot(self.entry.dtype, self.entry.shape, _itemsize(self.entry))}
-
-    def run(self, device: torch.device) -> Pieces:
-        for at in range(0, self.entry.nbytes, _COPY_BYTES):
-            size = min(_COPY_BYTES, self.entry.nbytes - at)
-            yield self.name, replace(self.entry, dtype="U8", shape=(size,), offset=self.entry.offset + at).read()
+    itemsize = entry.nbytes // max(1, math.prod(entry.shape))
+    return Step(entry, {entry.name: Slot(entry.dtype, entry.shape, itemsize)}, run)
 
 
-@dataclass(frozen=True)
-class Extract:
-    """One projection's bias, out of a tensor that holds several."""
+def copy_bias(matrix: StoredMatrix, name: str) -> Step:
+    """One projection's, out of a tensor that may hold several."""
 
-    part: Part
-    name: str
+    def run(device: torch.device) -> Pieces:
+        yield name, matrix.read_field(BIAS)
 
-    @property
-    def entry(self) -> Entry:
-        return self.part.entry
-
-    def slots(self) -> dict[str, Slot]:
-        return {self.name: Slot(self.entry.dtype, self.part.shape, _itemsize(self.entry))}
-
-    def run(self, device: torch.device) -> Pieces:
-        yield self.name, self.part.read(device)
+    entry = matrix.fields[BIAS]
+    return Step(entry, {name: Slot(entry.dtype, matrix.shape[:1], DTYPES[entry.dtype].itemsize)}, run)
 
 
-@dataclass(frozen=True)
-class Round:
+def round_modules(modules: dict[str, StoredMatrix], scheme: Fp4Scheme, method: str) -> Step:
     """Modules that share a global scale, because engines multiply by them at once. Each has tensors of its own."""
 
-    modules: dict[str, Part]
-    dialect: Dialect
-    method: str
+    def run(device: torch.device) -> Pieces:
+        for module, tensors in zip(modules, _encoded(list(modules.values()), scheme, method, device), strict=True):
+            yield from ((f"{module}.{field}", tensor) for field, tensor in tensors.items())
 
-    @property
-    def entry(self) -> Entry:
-        return next(iter(self.modules.values())).entry
-
-    def slots(self) -> dict[str, Slot]:
-        return {
-            f"{module}.{key}": slot
-            for module, part in self.modules.items()
-            for key, slot in _encoded_slots(part.shape, self.dialect).items()
-        }
-
-    def run(self, device: torch.device) -> Pieces:
-        weights = _rounded(list(self.modules.values()), self.dialect, self.method, device)
-        for module, weight in zip(self.modules, weights, strict=True):
-            for key, tensor in encode(weight, self.dialect).items():
-                yield f"{module}.{key}", tensor
+    slots = {
+        f"{module}.{field}": slot
+        for module, matrix in modules.items()
+        for field, slot in _slots(scheme, *matrix.shape).items()
+    }
+    return Step(next(iter(modules.values())).weight, slots, run)
 
 
-@dataclass(frozen=True)
-class RoundStack:
+def round_stack(experts: list[StoredMatrix], scheme: Fp4Scheme, method: str) -> Step:
     """A tensor [E, K, N] that stays one, under one global scale. It stays transposed too, unless it is in blocks."""
+    stem = experts[0].weight.name.removesuffix(".weight")
+    names = {field: stem if field == "weight" else f"{stem}_{field}" for field in scheme.dtypes}
 
-    entry: Entry
-    dialect: Dialect
-    method: str
-    transposed: bool
-
-    def slots(self) -> dict[str, Slot]:
-        parts, slots = self._parts(), {}
-        for key, slot in _encoded_slots(parts[0].shape, self.dialect).items():
-            shape = slot.shape if self.dialect.blocked else slot.shape[::-1]
-            slots[self._name(key)] = replace(slot, shape=(len(parts), *shape) if shape else ())
-        return slots
-
-    def run(self, device: torch.device) -> Pieces:
-        for expert, weight in enumerate(_rounded(self._parts(), self.dialect, self.method, device)):
-            for key, tensor in encode(weight, self.dialect).items():
-                if key != self.dialect.global_scale:
-                    yield self._name(key), tensor if self.dialect.blocked else tensor.view(torch.uint8).T
+    def run(device: torch.device) -> Pieces:
+        for expert, tensors in enumerate(_encoded(experts, scheme, method, device)):
+            for field, tensor in tensors.items():
+                if field != scheme.global_scale:
+                    yield names[field], tensor if scheme.blocked else tensor.view(torch.uint8).T
                 elif expert == 0:
-                    yield self._name(key), tensor
+                    yield names[field], tensor
 
-    def _parts(self) -> list[Part]:
-        return [Part(self.entry, expert, self.transposed) for expert in range(self.entry.shape[0])]
-
-    def _name(self, key: str) -> str:
-        stem = self.entry.name.removesuffix(".weight")
-        return stem if key == "weight" else f"{stem}_{key}"
+    slots = _slots(scheme, *experts[0].shape, (len(experts),), not scheme.blocked)
+    return Step(experts[0].weight, {names[field]: slot for field, slot in slots.items()}, run)
 
 
-Step = Copy | Extract | Round | RoundStack
-
-
-def _rounded(parts: list[Part], dialect: Dialect, method: str, device: torch.device) -> Iterator[Fp4Tensor]:
+def _encoded(matrices: list[StoredMatrix], scheme: Fp4Scheme, method: str, device: torch.device) -> Iterator[Tensors]:
     """Reads each matrix twice, first for the global scale, rather than hold them all."""
-    largest = torch.stack([_largest(part, device) for part in parts]).max()
+    largest = torch.stack([_largest(matrix, device) for matrix in matrices]).max()
     largest = largest.where(largest >= _NEGLIGIBLE, 0)
-    for part in parts:
-        yield quantize_under(part.read(device), largest, _format(dialect), method)
+    for matrix in matrices:
+        yield scheme.encode(quantize_under(matrix.values().to(device).contiguous(), largest, scheme.format, method))
 
 
-def _largest(part: Part, device: torch.device) -> torch.Tensor:
-    largest = largest_weights(part.read(device))
+def _largest(matrix: StoredMatrix, device: torch.device) -> torch.Tensor:
+    largest = largest_weights(matrix.values().to(device).contiguous())
     if not largest.isfinite():
-        where = "it" if part.expert is None else f"expert {part.expert}"
-        raise part.entry.error(f"cannot be quantised: {where} holds NaN or inf")
+        where = "it" if matrix.expert is None else f"expert {matrix.expert}"
+        raise matrix.weight.error(f"cannot be quantised: {where} holds NaN or inf")
     return largest
 
 
 @functools.cache
-def _encoded_slots(shape: tuple[int, int], dialect: Dialect) -> dict[str, Slot]:
-    (rows, columns), format = shape, _format(dialect)
-    codes = torch.empty(rows, columns // 2, dtype=torch.uint8, device="meta")
-    scales = torch.empty(rows, columns // format.block, dtype=format.scale_dtype, device="meta")
-    fields = encode(Fp4Tensor(codes, scales), dialect)
-    return {key: Slot(_DTYPE_NAMES[like.dtype], tuple(like.shape), like.itemsize) for key, like in fields.items()}
-
-
-def _format(dialect: Dialect) -> Format:
-    assert dialect.format is not None
-    return dialect.format
-
-
-def _itemsize(entry: Entry) -> int:
-    return entry.nbytes // max(1, math.prod(entry.shape))
+def _slots(scheme: Fp4Scheme, rows: int, columns: int, stack: Shape = (), transposed: bool = False) -> dict[str, Slot]:
+    shapes, dtypes = scheme.shapes(rows, columns, stack, transposed), scheme.dtypes.items()
+    return {field: Slot(dtype, shapes[field][0], DTYPES[dtype].itemsize) for field, (dtype, *_) in dtypes}

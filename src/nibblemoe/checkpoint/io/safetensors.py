@@ -1,7 +1,7 @@
-"""A checkpoint's safetensors files as one table of tensors. A file is opened only when one of its tensors is wanted.
+"""The safetensors format: a checkpoint's files as one table of tensors, and a file that is written a piece at a time.
 
-The safetensors library judges whether a file is sound, but the bytes are copied out with plain reads: pages of a
-mapped file stay resident until it is closed, which would double the memory of loading a layer.
+The safetensors library judges whether a file is sound, but we copy the bytes out: it keeps a file mapped, whose pages
+stay resident and would double the memory of loading a layer. And it writes only tensors that are all in memory at once.
 """
 
 from __future__ import annotations
@@ -9,77 +9,54 @@ from __future__ import annotations
 import json
 import math
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, BinaryIO
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
 from nibblemoe.checkpoint.errors import CheckpointError
 from nibblemoe.checkpoint.io.source import Folder
+from nibblemoe.checkpoint.io.tensors import DTYPES, Entry, TensorTable
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{1,6})-of-(?P<count>\d{1,6})\.safetensors")
 _MAX_HEADER = 100_000_000  # the format's own limit
-_DTYPES = {
-    "U8": torch.uint8,
-    "I8": torch.int8,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E8M0": torch.float8_e8m0fnu,
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-    "I16": torch.int16,
-    "I32": torch.int32,
-    "I64": torch.int64,
-    "BOOL": torch.bool,
-}
+_ALIGNMENT = 8
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A tensor as its file's header describes it."""
+class _Entry(Entry):
+    """Its `position` is that of its first byte."""
 
-    name: str
-    file: str  # as messages name it
-    dtype: str  # in safetensors' spelling
-    shape: tuple[int, ...]
-    path: Path | None  # None when only the header was fetched
-    offset: int
-    nbytes: int
+    path: Path | None
 
-    @property
-    def torch_dtype(self) -> torch.dtype | None:
-        """None for a dtype that is not read."""
-        return _DTYPES.get(self.dtype)
-
-    def error(self, cause: str) -> CheckpointError:
-        return CheckpointError(f"{self.file}: {self.name}: {cause}")
-
-    def read(self, index: int | None = None) -> torch.Tensor:
-        """The tensor, or only `tensor[index]`, in memory of its own."""
+    def read(self, *index: int | slice) -> torch.Tensor:
         assert self.path is not None
-        shape = self.shape if index is None else self.shape[1:]
-        dtype = _DTYPES[self.dtype]
-        data = torch.empty(math.prod(shape) * dtype.itemsize, dtype=torch.uint8, device="cpu")
+        part = torch.empty(self.shape, dtype=DTYPES[self.dtype], device="meta")[index]
+        data = torch.empty(part.nbytes, dtype=torch.uint8, device="cpu")
         try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset + (index or 0) * len(data))
-                got = file.readinto(data.numpy().data)
+            if part.is_contiguous():
+                with self.path.open("rb") as file:
+                    file.seek(self.position + int(part.storage_offset()) * part.itemsize)
+                    if file.readinto(data.numpy().data) != len(data):
+                        raise EOFError
+            else:  # thousands of short runs of bytes, so they are copied out of a mapping, which ends with the call
+                stored = np.memmap(self.path, np.uint8, "r", self.position, (*self.shape, part.itemsize))
+                data.numpy().reshape(*part.shape, part.itemsize)[:] = stored[index]
         except OSError as error:
             raise self.error(f"cannot be read: {error.strerror}") from error
-        if got != len(data):
-            raise self.error("the file was truncated while it was being read")
-        return data.view(dtype).view(shape)
+        except (EOFError, ValueError) as error:
+            raise self.error("the file was truncated while it was being read") from error
+        return data.view(part.dtype).view(part.shape)
 
 
-class TensorFiles:
-    """`file_of` maps every tensor's name to its file. Without `download`, a hub gives headers only."""
-
-    def __init__(self, source: Folder, *, download: bool = True):
+class SafetensorsTable(TensorTable):
+    def __init__(self, source: Folder, download: bool):
         self.source = source
         self._download = download
         self._headers: dict[str, dict[str, Entry]] = {}
@@ -87,17 +64,9 @@ class TensorFiles:
         if index is not None and _is_left_over(source, self._from_index(index)):
             index = None
         self.file_of = self._from_headers() if index is None else self._from_index(index)
-        self.listing = INDEX if index is not None else next(iter(self._headers))  # where to say a name is absent
-
-    def entry(self, name: str) -> Entry:
-        file = self.file_of[name]
-        header = self.header(file, name)
-        if name not in header:
-            raise CheckpointError(f"{self.source.where(file)}: {name}: is missing, though {INDEX} places it here")
-        return header[name]
+        self.listing = INDEX if index is not None else next(iter(self._headers))
 
     def header(self, file: str, wanted: str | None = None) -> dict[str, Entry]:
-        """The tensors in one file. `wanted` is the tensor to name if the file is missing or unsound."""
         if file not in self._headers:
             where = self.source.where(file)
             remote = None if self._download else self.source.remote_header(file)
@@ -184,9 +153,9 @@ def _read_header(path: Path | None, where: str, wanted: str | None) -> dict[str,
         entries = _entries(json.loads(text), where, path, 8 + length)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise fault("the file's safetensors header is damaged") from error
-    cut = [entry for entry in entries.values() if entry.offset + entry.nbytes > size]
+    cut = [entry for entry in entries.values() if entry.position + entry.nbytes > size]
     if cut:
-        first, needed = min(cut, key=lambda entry: entry.offset), max(entry.offset + entry.nbytes for entry in cut)
+        first, needed = min(cut, key=lambda entry: entry.position), max(entry.position + entry.nbytes for entry in cut)
         raise first.error(f"the file is truncated at this tensor: it has {size} of {needed} bytes")
     try:
         with safe_open(path, "numpy"):
@@ -196,11 +165,42 @@ def _read_header(path: Path | None, where: str, wanted: str | None) -> dict[str,
 
 
 def _entries(header: dict[str, Any], where: str, path: Path | None, data_start: int) -> dict[str, Entry]:
-    entries = {}
+    entries: dict[str, Entry] = {}
     for name, tensor in header.items():
         if name != "__metadata__":
             dtype, shape, (start, end) = tensor["dtype"], tuple(tensor["shape"]), tensor["data_offsets"]
             if dtype == "F4" and shape:  # counted in codes; we count the bytes that hold them
                 dtype, shape = "U8", (*shape[:-1], shape[-1] // 2)
-            entries[name] = Entry(name, where, dtype, shape, path, data_start + start, end - start)
+            entries[name] = _Entry(name, where, dtype, shape, end - start, data_start + start, path is not None, path)
     return entries
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The room for one tensor."""
+
+    dtype: str  # in safetensors' spelling
+    shape: tuple[int, ...]
+    itemsize: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+
+def write_shard(file: BinaryIO, slots: Mapping[str, Slot], pieces: Iterable[tuple[str, torch.Tensor]]) -> None:
+    """Each of `pieces` continues the tensor that it names, in any order, and together they fill every slot."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    at, ends, end = {}, {}, 0
+    # With the widest elements first, every tensor is aligned.
+    for name, slot in sorted(slots.items(), key=lambda item: -item[1].itemsize):
+        at[name] = end
+        ends[name] = end = end + slot.nbytes
+        header[name] = {"dtype": slot.dtype, "shape": slot.shape, "data_offsets": (at[name], end)}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % _ALIGNMENT)
+    start = file.write(len(text).to_bytes(8, "little") + text)
+    for name, piece in pieces:
+        file.seek(start + at[name])
+        at[name] += file.write(piece.contiguous().view(-1).view(torch.uint8).cpu().numpy().data)
+    assert at == ends, "a tensor does not fill its slot"

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from nibblemoe.checkpoint.errors import CheckpointError
+from nibblemoe.checkpoint.errors import CheckpointError, blaming, one_line
 
 CONFIG = "config.json"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -77,12 +77,8 @@ class Hub(Folder):
     def __init__(self, repo: str, revision: str | None):
         from huggingface_hub import hf_hub_download
 
-        try:
+        with blaming(f"{repo}: there is no such folder, and the hub gave no {CONFIG} for it", Exception):
             config = hf_hub_download(repo, CONFIG, revision=revision)
-        except Exception as error:
-            raise CheckpointError(
-                f"{repo}: there is no such folder, and the hub gave no {CONFIG} for it: {one_line(error)}"
-            ) from error
         super().__init__(Path(config).parent)
         self.name, self.commit = repo, self.root.name
 
@@ -115,12 +111,6 @@ class Hub(Folder):
 
         if super().fetch(file) is not None:
             return None
-        try:
+        with blaming(f"{self.where(file)}: cannot fetch its header", Exception):
             header = parse_safetensors_file_metadata(self.name, file, revision=self.commit)
-        except Exception as error:
-            raise CheckpointError(f"{self.where(file)}: cannot fetch its header: {one_line(error)}") from error
         return {name: asdict(tensor) for name, tensor in header.tensors.items()}
-
-
-def one_line(error: Exception) -> str:
-    return " ".join(str(error).split()) or type(error).__name__

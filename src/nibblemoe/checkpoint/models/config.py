@@ -6,19 +6,22 @@ The quantisation settings are read only to refuse those under which the same ten
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-from nibblemoe.checkpoint.errors import CheckpointError
-from nibblemoe.checkpoint.io.source import CONFIG, Folder
+from nibblemoe.checkpoint.declare import QUANT_CONFIG
+from nibblemoe.checkpoint.errors import CheckpointError, blaming, listed
+from nibblemoe.checkpoint.io import CONFIG, Folder
 from nibblemoe.checkpoint.models.families import ACTIVATION_NAMES, FAMILIES, Family
+from nibblemoe.checkpoint.schemes import MODELOPT, SCHEMES, Quantization
 from nibblemoe.formats.activation import Activation
 
-QUANT_CONFIG = "hf_quant_config.json"
 _COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 _BLOCK_KEYS = ("weight_block_size", "block_structure")
-_METHODS = ("modelopt", "compressed-tensors", "mxfp4", "fp8")
+_log = logging.getLogger("nibblemoe")
 
 
 @dataclass(frozen=True)
@@ -33,65 +36,84 @@ class Claim:
 
 
 @dataclass(frozen=True)
-class ModelConfig:
-    model_type: str
+class Probe:
+    """What a model's own experts module was seen to compute."""
+
+    name: str
     family: Family
-    activation: Activation
-    experts: Claim | None
-    hidden: Claim | None
-    inner: Claim | None
-    method: str | None  # the quantisation method declared
-    refusal: str | None  # why its quantised tensors cannot be taken at face value
-    layers: int = 0  # dense ones included; 0 if the config does not say
+    sizes: tuple[int, ...]  # E, H and I
 
 
 @dataclass(frozen=True)
-class Quantization:
-    method: str | None  # as declared
-    refusal: str | None  # why its tensors cannot be taken at face value
-    blocks: tuple[tuple[int, int], ...] = ()  # the rows and columns declared to share one FP8 scale
+class ExpertsConfig:
+    """What a layer's tensors are checked against."""
+
+    name: str  # the model_type, or the module's class
+    family: Family  # with this model's activation
+    experts: Claim | None
+    hidden: Claim | None
+    inner: Claim | None
+    quantization: Quantization
 
 
-def read_config(source: Folder) -> ModelConfig:
-    where, (top, text) = source.where(CONFIG), _read_sections(source)
-    model_type = _word(text.get("model_type") or top.get("model_type"))
-    family = FAMILIES.get(model_type.removesuffix("_text"))
-    if not model_type:
-        raise CheckpointError(f"{where}: has no model_type, so the experts' activation cannot be identified")
-    if family is None:
-        raise CheckpointError(
-            f"{where}: model_type {model_type!r} is not a known mixture-of-experts family, so its activation cannot "
-            "be identified; build an Fp4Experts from its tensors instead"
-        )
-    quantization = read_quantization(source)
-    return ModelConfig(
-        model_type=model_type,
-        family=family,
-        activation=_activation(text, family, where),
-        experts=_expert_count(text, where),
-        hidden=_size(text, family.latent_key, where) or _size(text, "hidden_size", where),
-        inner=_size(text, family.inner_key, where),
-        method=quantization.method,
-        refusal=quantization.refusal,
-        layers=layers if type(layers := text.get("num_hidden_layers")) is int else 0,
-    )
+class ModelConfig:
+    """config.json: `top` is all of it, and `text` is its language model's part."""
 
+    def __init__(self, source: Folder):
+        self.source, self.where = source, source.where(CONFIG)
+        if (top := source.read_json(CONFIG)) is None:
+            raise CheckpointError(f"{self.where}: is missing; it says which function the experts compute")
+        self.top = top
+        self.text = _section(_section(top, "thinker_config", self.where) or top, "text_config", self.where) or top
+        self.model_type = _word(self.text.get("model_type") or top.get("model_type"))
+        self._compared: set[Probe] = set()
 
-def read_quantization(source: Folder) -> Quantization:
-    where, (top, text) = source.where(CONFIG), _read_sections(source)
-    settings = _section(top, "quantization_config", where) or _section(text, "quantization_config", where)
-    method = _word(settings.get("quant_method")).replace("_", "-")
-    if not method:
-        return Quantization(None if source.read_json(QUANT_CONFIG) is None else "modelopt", None)
-    return Quantization(method, _refusal(method, settings, where), tuple(dict.fromkeys(_fp8_blocks(settings))))
+    @cached_property
+    def quantization(self) -> Quantization:
+        key, where = "quantization_config", self.where
+        settings = _section(self.top, key, where) or _section(self.text, key, where)
+        method = _word(settings.get("quant_method")).replace("_", "-")
+        if not method:
+            return Quantization(None if self.source.read_json(QUANT_CONFIG) is None else MODELOPT)
+        return Quantization(method, _refusal(method, settings, where), tuple(dict.fromkeys(_fp8_blocks(settings))))
 
+    def describe(self, probe: Probe | None = None) -> ExpertsConfig:
+        """The experts by the table of families, or else by a `probe`, with a warning where the table disagrees."""
+        if probe is None:
+            name, family, text, where = self.model_type, self._family(), self.text, self.where
+            experts, inner = _expert_count(text, where), _size(text, family.inner_key, where)
+            hidden = _size(text, family.latent_key, where) or _size(text, "hidden_size", where)
+        else:
+            name, family = probe.name, probe.family
+            experts, hidden, inner = map(Claim, ("experts", "hidden size", "expert width"), probe.sizes)
+            if probe not in self._compared:
+                self._compared.add(probe)
+                self._compare(probe)
+        return ExpertsConfig(name, family, experts, hidden, inner, self.quantization)
 
-def _read_sections(source: Folder) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The whole config, and that of its language model."""
-    where, top = source.where(CONFIG), source.read_json(CONFIG)
-    if top is None:
-        raise CheckpointError(f"{where}: is missing; it says which function the experts compute")
-    return top, _section(_section(top, "thinker_config", where) or top, "text_config", where) or top
+    def _family(self) -> Family:
+        if not self.model_type:
+            raise CheckpointError(f"{self.where}: has no model_type, so the experts' activation cannot be identified")
+        if (family := FAMILIES.get(self.model_type.removesuffix("_text"))) is None:
+            raise CheckpointError(
+                f"{self.where}: model_type {self.model_type!r} is not a known mixture-of-experts family, so its "
+                "activation cannot be identified; build an Fp4Experts from its tensors instead"
+            )
+        return replace(family, activation=_activation(self.text, family, self.where))
+
+    def _compare(self, probe: Probe) -> None:
+        try:
+            ours, theirs = ({"gated": each.gated, **each.function} for each in (self._family(), probe.family))
+        except CheckpointError:  # `load_experts` refuses this config, and so gives no other result
+            return
+        if keys := [key for key in ours if ours[key] != theirs[key]]:
+            _log.warning(
+                "%s: load_model follows transformers' %s, which has %s; load_experts reads this config as %s, and so "
+                "gives other results",
+                self.where,
+                probe.name,
+                *(listed(f"{key}={function[key]}" for key in keys) for function in (theirs, ours)),
+            )
 
 
 def _word(value: object) -> str:
@@ -121,7 +143,7 @@ def _expert_count(config: dict[str, Any], where: str) -> Claim | None:
 
 
 def _activation(config: dict[str, Any], family: Family, where: str) -> Activation:
-    name = family.activation
+    name = family.activation.name
     if family.activation_key is not None and family.activation_key in config:
         word = config[family.activation_key]
         if _word(word) not in ACTIVATION_NAMES:
@@ -130,21 +152,20 @@ def _activation(config: dict[str, Any], family: Family, where: str) -> Activatio
                 f"({', '.join(ACTIVATION_NAMES)})"
             )
         name = ACTIVATION_NAMES[_word(word)]
-    limit = config.get("swiglu_limit", family.limit)
-    if family.limit is None:
+    limit = config.get("swiglu_limit", family.activation.limit)
+    if family.activation.limit is None:
         limit = limit or None
     elif not limit:  # engines disagree on whether this means no clamp or the usual one
         raise CheckpointError(f"{where}: swiglu_limit must be a positive number for this model_type, got {limit!r}")
     alpha = config.get("swiglu_alpha") if name == "swiglu_oai" else None
-    try:
+    with blaming(f"{where}: swiglu_limit or swiglu_alpha is unusable", ValueError):
         return Activation.checked(name, limit, alpha, gated=family.gated)
-    except ValueError as error:
-        raise CheckpointError(f"{where}: swiglu_limit or swiglu_alpha is unusable: {error}") from error
 
 
 def _refusal(method: str, settings: dict[str, Any], where: str) -> str | None:
-    if method not in _METHODS and not method.startswith("modelopt"):
-        return f"{CONFIG} has quant_method {method!r}, whose layout is not one of {', '.join(_METHODS)}"
+    methods = dict.fromkeys(scheme.method for scheme in SCHEMES if scheme.method)
+    if method not in methods and not method.startswith(MODELOPT):
+        return f"{CONFIG} has quant_method {method!r}, whose layout is not one of {', '.join(methods)}"
     groups = _section(_section(settings, "transform_config", where), "config_groups", where)
     for name in groups:
         steps = _section(groups, name, where).get("apply")

@@ -30,6 +30,7 @@ _ROLES = {
     "fc2": "down",
     "output_linear": "down",
 }
+USUAL_PROJECTIONS = {role: f"{role}_proj" for role in ("gate", "up", "down")}
 _TAIL = re.compile(rf"(?:(?P<expert>0|[1-9]\d{{0,8}})\.)?(?P<projection>{'|'.join(_ROLES)})(?:[._](?P<field>[a-z].*))?")
 
 

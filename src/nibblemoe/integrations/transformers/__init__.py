@@ -22,7 +22,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from nibblemoe.checkpoint.errors import CheckpointError
 from nibblemoe.checkpoint.load import LoadOptions
+from nibblemoe.checkpoint.models.config import ExpertsConfig, ModelConfig
 from nibblemoe.layers.share import ShardArgument
 from nibblemoe.ops.checks import FLOATS
 
@@ -79,7 +81,7 @@ def load_model(
     options = LoadOptions.checked(
         quantize=quantize, method=method, precision=precision, batch_invariant=batch_invariant, shard=shard
     )
-    _require_transformers()
+    require_transformers("load_model")
     from nibblemoe.integrations.transformers.load import load
     from nibblemoe.integrations.transformers.placement import Placement
 
@@ -87,9 +89,25 @@ def load_model(
     return load(checkpoint, revision, dtype, attn_implementation, options, placement)
 
 
-def _require_transformers() -> None:
-    needed = f"load_model needs transformers {'.'.join(map(str, _OLDEST))} or later"
-    remedy = "pip install 'nibblemoe[transformers]'"
+def describe_experts(config: ModelConfig) -> ExpertsConfig:
+    """By the table of families, or for a model that is not in it, by the experts that transformers builds."""
+    try:
+        return config.describe()
+    except CheckpointError as unknown:
+        try:
+            from nibblemoe.integrations.transformers.experts import probe, require_experts
+            from nibblemoe.integrations.transformers.skeleton import build_skeleton
+
+            model = build_skeleton(config, torch.bfloat16, None)
+        except (ImportError, CheckpointError):
+            raise unknown from None
+    first, *_ = require_experts(model, config.where).values()
+    return config.describe(probe(first, config.where))
+
+
+def require_transformers(user: str) -> None:
+    needed = f"{user} needs transformers {'.'.join(map(str, _OLDEST))} or later"
+    remedy = "pip install --upgrade transformers accelerate"
     try:
         from transformers import __version__
     except ImportError as error:

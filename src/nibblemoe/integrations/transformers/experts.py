@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import nn
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
 
 from nibblemoe.checkpoint.errors import CheckpointError
-from nibblemoe.checkpoint.models.config import Claim, ModelConfig, Quantization
+from nibblemoe.checkpoint.models.config import Probe
 from nibblemoe.checkpoint.models.families import Family
 from nibblemoe.formats.activation import ACTIVATIONS, Activation
 from nibblemoe.integrations.transformers import _private
@@ -75,6 +76,12 @@ def find_experts(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
+def require_experts(model: nn.Module, where: str) -> dict[str, nn.Module]:
+    if modules := find_experts(model):
+        return modules
+    raise CheckpointError(f"{where}: {type(model).__name__} has no routed experts on transformers' experts interface")
+
+
 def layer_index(name: str) -> int | None:
     match = re.search(r"(?:^|\.)layers\.(\d{1,9})\.", name)
     return int(match[1]) if match else None
@@ -88,7 +95,7 @@ def replace_experts(model: nn.Module, path: str) -> None:
         model.get_submodule(parent).__class__ = Llama4Moe
 
 
-def describe(module: nn.Module, settings: Quantization, where: str) -> ModelConfig:
+def probe(module: nn.Module, where: str) -> Probe:
     """The module's own account of its experts, which the tensors are then checked against."""
     llama4 = isinstance(module, Llama4TextExperts)
     family = Family(
@@ -98,16 +105,15 @@ def describe(module: nn.Module, settings: Quantization, where: str) -> ModelConf
         transposed=getattr(module, "is_transposed", llama4),
         interleaved=not getattr(module, "is_concatenated", True),
     )
-    down = module.get_parameter("down_proj")
-    experts, hidden, inner = (down.mT if family.transposed else down).shape
     activation = _identify_activation(module, family)
     if activation is None:
         raise CheckpointError(
             f"{where}: the activation of {type(module).__name__} is none of those that the experts can compute "
             f"({', '.join(ACTIVATIONS)}, each with or without a clamp)"
         )
-    sizes = Claim("experts", experts), Claim("hidden size", hidden), Claim("expert width", inner)
-    return ModelConfig(type(module).__name__, family, activation, *sizes, settings.method, settings.refusal)
+    down = module.get_parameter("down_proj")
+    sizes = tuple((down.mT if family.transposed else down).shape)
+    return Probe(type(module).__name__, replace(family, activation=activation), sizes)
 
 
 def _identify_activation(module: Any, family: Family) -> Activation | None:

@@ -7,31 +7,21 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightTransform,
-    dot_natural_key,
-)
+from transformers.core_model_loading import WeightConverter, WeightTransform, dot_natural_key
 
-from nibblemoe.checkpoint.errors import CheckpointError, listed
-from nibblemoe.checkpoint.io.safetensors import INDEX, Entry, TensorFiles
-from nibblemoe.checkpoint.io.source import CONFIG
-from nibblemoe.checkpoint.layout import Layout, check_layer, find_layer
-from nibblemoe.checkpoint.linear import StoredLinear, find_linears
-from nibblemoe.checkpoint.models.config import ModelConfig, Quantization
+from nibblemoe.checkpoint.errors import likewise, listed
+from nibblemoe.checkpoint.io import CONFIG, Entry, TensorTable
+from nibblemoe.checkpoint.io.tensors import DTYPES
+from nibblemoe.checkpoint.layout import Layout, check_layer, find_layer, refuse_unknown
+from nibblemoe.checkpoint.linear import find_linears
+from nibblemoe.checkpoint.models.config import ModelConfig
 from nibblemoe.checkpoint.models.names import names_by_layer, parse_name
-from nibblemoe.checkpoint.schemes import BIAS
-from nibblemoe.integrations.transformers.experts import describe, find_experts, layer_index
+from nibblemoe.checkpoint.read import StoredMatrix, expert_matrices
+from nibblemoe.checkpoint.schemes import BIAS, UNQUANTIZED
+from nibblemoe.integrations.transformers.experts import layer_index, probe, require_experts
 from nibblemoe.integrations.transformers.naming import TOWER, Namer
 
-Stored = Entry | StoredLinear
-
-
-@dataclass(frozen=True)
-class StoredExperts:
-    config: ModelConfig
-    layout: Layout
-    names: list[str]
+Stored = Entry | StoredMatrix
 
 
 @dataclass
@@ -46,30 +36,27 @@ class Conversion:
 class Inventory:
     """Keys are the model's names, except that `skipped` has the files'."""
 
-    experts: dict[str, StoredExperts] = field(default_factory=dict)
+    experts: dict[str, Layout] = field(default_factory=dict)
     twins: dict[str, str] = field(default_factory=dict)  # experts that are tied to those of another module
-    linears: dict[str, StoredLinear] = field(default_factory=dict)  # the modules that stay quantised
+    linears: dict[str, StoredMatrix] = field(default_factory=dict)  # the modules that stay quantised
     tensors: dict[str, Stored] = field(default_factory=dict)
     conversions: dict[str, Conversion] = field(default_factory=dict)  # under the first of its results
     skipped: dict[str, str] = field(default_factory=dict)
     transforms: list[WeightTransform] = field(default_factory=list)  # transformers' own, which these files needed
 
 
-def take_inventory(model: PreTrainedModel, files: TensorFiles, settings: Quantization) -> Inventory:
-    inventory, modules = Inventory(), find_experts(model)
-    if not modules:
-        where = files.source.where(CONFIG)
-        raise CheckpointError(f"{where}: {type(model).__name__} has no routed experts that load_model can replace")
+def take_inventory(model: PreTrainedModel, files: TensorTable, config: ModelConfig) -> Inventory:
+    inventory, modules = Inventory(), require_experts(model, config.where)
     state = model.state_dict(keep_vars=True)
     namer = Namer(model, {name: tensor for name, tensor in state.items() if name.rpartition(".")[0] not in modules})
-    rest = _assign_experts(inventory, modules, files, settings)
-    for layout in (stored.layout for stored in inventory.experts.values() if stored.layout.dialect.format is None):
-        for role in layout.roles:  # so that 16-bit experts are saved under the names that they came with
-            namer(layout.projections[None if layout.fused else 0, role]["weight"].name)
+    rest = _assign_experts(inventory, modules, files, config)
+    for layout in (layout for layout in inventory.experts.values() if layout.scheme is UNQUANTIZED):
+        for matrix in expert_matrices(layout, 0).values():
+            namer(matrix.weight.name)  # so that 16-bit experts are saved under the names that they came with
 
     inventory.skipped |= {key: reason for key in rest if (reason := namer.reason_to_skip(key))}
     keys = [key for key in rest if key not in inventory.skipped]
-    linears = find_linears(files, keys, settings)
+    linears = find_linears(files, keys, config.quantization)
     fields = {entry.name for linear in linears.values() for entry in linear.fields.values()}
     stored: dict[str, Stored] = {key: files.entry(key) for key in keys if key not in fields}
     unknown = _assign(inventory, model, namer, {**stored, **linears})
@@ -80,37 +67,31 @@ def take_inventory(model: PreTrainedModel, files: TensorFiles, settings: Quantiz
 
 
 def _assign_experts(
-    inventory: Inventory, modules: dict[str, nn.Module], files: TensorFiles, settings: Quantization
+    inventory: Inventory, modules: dict[str, nn.Module], files: TensorTable, config: ModelConfig
 ) -> list[str]:
     """Returns the names of all the other tensors."""
     by_layer, owners = names_by_layer(files.file_of), dict[int, str]()
     for path, module in modules.items():
         if (index := layer_index(path)) is None or index not in by_layer:
-            raise CheckpointError(f"{files.source.where(files.listing)}: {path}: all of its tensors are missing")
+            raise files.error(f"{path}: all of its tensors are missing")
         if owners.setdefault(index, path) != path:
             inventory.twins[path] = owners[index]
             continue
-        config, names = describe(module, settings, files.source.where(CONFIG)), by_layer[index]
+        described, names = config.describe(probe(module, config.where)), by_layer[index]
         if ".text_moe." in path:  # ERNIE-VL numbers its experts for images after those for text
             inventory.skipped |= {
                 name: TOWER for name in names if _expert_number(name) >= len(module.get_parameter("down_proj"))
             }
             names = [name for name in names if name not in inventory.skipped]
-        inventory.experts[path] = StoredExperts(config, _checked_layout(files, index, names, config), names)
+        layout = inventory.experts[path] = check_layer(find_layer(files, index, names, config.quantization), described)
+        biases = [entry for name, entry in layout.names.items() if name.field == BIAS]
+        refuse_unknown([] if described.family.biased else biases, f"{described.name} has no biases")
     taken = {name for index in owners for name in by_layer[index]}
     return [name for name in files.file_of if name not in taken]
 
 
 def _expert_number(name: str) -> int:
     return getattr(parse_name(name), "expert", None) or 0
-
-
-def _checked_layout(files: TensorFiles, index: int, names: list[str], config: ModelConfig) -> Layout:
-    layout = check_layer(find_layer(files, index, names), config)
-    for fields in layout.projections.values():
-        if BIAS in fields and not config.family.biased:
-            raise fields[BIAS].error(f"unknown expert tensor: {config.model_type} has no biases")
-    return layout
 
 
 def _assign(inventory: Inventory, model: PreTrainedModel, namer: Namer, stored: dict[str, Stored]) -> list[Entry]:
@@ -131,7 +112,7 @@ def _assign(inventory: Inventory, model: PreTrainedModel, namer: Namer, stored: 
             path, _, leaf = name.rpartition(".")
             # A subclass with a forward of its own, such as a router, needs a real weight.
             plain = leaf == "weight" and type(model.get_submodule(path)).forward is nn.Linear.forward
-            if isinstance(source, StoredLinear) and plain:
+            if isinstance(source, StoredMatrix) and plain:
                 inventory.linears[path] = source
             else:
                 inventory.tensors[name] = source
@@ -139,15 +120,15 @@ def _assign(inventory: Inventory, model: PreTrainedModel, namer: Namer, stored: 
 
 
 def entry_of(source: Stored) -> Entry:
-    return source.weight if isinstance(source, StoredLinear) else source
+    return source.weight if isinstance(source, StoredMatrix) else source
 
 
 def check_fit(source: Stored, shape: tuple[int, ...], wanted: torch.Tensor) -> None:
     if shape != wanted.shape:
-        unit = " weights" if isinstance(source, StoredLinear) else ""
+        unit = " weights" if isinstance(source, StoredMatrix) else ""
         raise entry_of(source).error(f"shape must be {tuple(wanted.shape)}{unit} for this {CONFIG}, got {shape}")
     if isinstance(source, Entry):
-        dtype, floating = source.torch_dtype, wanted.is_floating_point()
+        dtype, floating = DTYPES.get(source.dtype), wanted.is_floating_point()
         if dtype is None or dtype.is_floating_point != floating or (floating and dtype.itemsize == 1):
             raise source.error(f"dtype must be {'BF16, F16 or F32' if floating else 'an integer'}, got {source.dtype}")
 
@@ -155,7 +136,7 @@ def check_fit(source: Stored, shape: tuple[int, ...], wanted: torch.Tensor) -> N
 def _check_complete(
     inventory: Inventory,
     model: PreTrainedModel,
-    files: TensorFiles,
+    files: TensorTable,
     wanted: dict[str, torch.Tensor],
     unknown: list[Entry],
 ) -> None:
@@ -166,22 +147,17 @@ def _check_complete(
     # Tied names share one meta tensor, and any of them may be the one that is stored.
     filled = {id(wanted[name]) for name in found & {*inventory.tensors, *inventory.conversions}}
     if missing := [name for name, tensor in wanted.items() if name not in found and id(tensor) not in filled]:
-        likewise = f"; likewise {listed(missing[1:])}" if missing[1:] else ""
         instead = f"; the files' {listed(entry.name for entry in unknown)} cannot be placed" if unknown else ""
-        raise CheckpointError(f"{files.source.where(files.listing)}: {missing[0]}: is missing{likewise}{instead}")
-    if unknown:
-        likewise = f"; likewise {listed(entry.name for entry in unknown[1:])}" if unknown[1:] else ""
-        raise unknown[0].error(
-            f"unknown tensor: {type(model).__name__} has no such part, and leaving it out could change the result"
-            + likewise
-        )
+        raise files.error(f"{missing[0]}: is missing{likewise(missing)}{instead}")
+    why = f"{type(model).__name__} has no such part, and leaving it out could change the result"
+    refuse_unknown(unknown, why, "tensor")
 
 
-def _check_listed(inventory: Inventory, namer: Namer, files: TensorFiles) -> None:
+def _check_listed(inventory: Inventory, namer: Namer, files: TensorTable) -> None:
     """A file may hold more than its index says."""
     for file in sorted({file for key, file in files.file_of.items() if key not in inventory.skipped}):
         for key, entry in files.header(file).items():
             if key not in files.file_of:
                 if (reason := namer.reason_to_skip(key)) is None:
-                    raise entry.error(f"is a tensor that {INDEX} does not list")
+                    raise entry.error(f"is a tensor that {files.listing} does not list")
                 inventory.skipped[key] = reason

@@ -10,22 +10,19 @@ import itertools
 import logging
 import os
 from collections import Counter
-from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from nibblemoe.checkpoint.errors import CheckpointError
-from nibblemoe.checkpoint.io.safetensors import Entry, TensorFiles
-from nibblemoe.checkpoint.io.source import one_line, open_source
-from nibblemoe.checkpoint.layout import Layout
-from nibblemoe.checkpoint.linear import StoredLinear
+from nibblemoe.checkpoint.errors import blaming
+from nibblemoe.checkpoint.io import Entry, open_source, open_tensors
+from nibblemoe.checkpoint.layout import Layout, row_slices, unquantized
 from nibblemoe.checkpoint.load import LoadOptions, build_layer
-from nibblemoe.checkpoint.models.config import read_quantization
-from nibblemoe.checkpoint.read import row_slices
-from nibblemoe.checkpoint.schemes import BIAS
+from nibblemoe.checkpoint.models.config import ModelConfig
+from nibblemoe.checkpoint.read import StoredMatrix, expert_matrices
+from nibblemoe.checkpoint.schemes import BIAS, Fp4Scheme
 from nibblemoe.formats.fp8 import Fp8Matrix
 from nibblemoe.formats.spec import Format
 from nibblemoe.integrations.transformers.cpu_linear import use_cpu_kernel
@@ -34,7 +31,6 @@ from nibblemoe.integrations.transformers.inventory import (
     Conversion,
     Inventory,
     Stored,
-    StoredExperts,
     check_fit,
     entry_of,
     take_inventory,
@@ -66,11 +62,11 @@ def load(
     placement: Placement,
 ) -> PreTrainedModel:
     source = open_source(checkpoint, revision)
-    settings, files = read_quantization(source), TensorFiles(source)
-    model = build_skeleton(source, dtype, attn_implementation)
-    inventory = take_inventory(model, files, settings)
+    config, files = ModelConfig(source), open_tensors(source)
+    model = build_skeleton(config, dtype, attn_implementation)
+    inventory = take_inventory(model, files, config)
     packed = _packed_experts(inventory, options.quantize)
-    sizes = {path: _packed_size(stored.layout, options.quantize) for path, stored in packed.items()}
+    sizes = {path: _packed_size(layout, layout.fp4_format(options.quantize)) for path, layout in packed.items()}
     _make_room(model, inventory, dict.fromkeys(packed, 0) if placement.experts_device else sizes)
 
     devices = placement.resolve(model)
@@ -85,9 +81,9 @@ def load(
     for path in packed:
         del model.get_submodule(path).packed
     devices.dispatch(model)  # now, because accelerate would copy the packed experts in order to list them
-    for path, stored in packed.items():
+    for path, layout in packed.items():
         experts = model.get_submodule(path)
-        experts.packed = build_layer(files, stored.config, stored.layout.index, stored.names, homes[path], options)
+        experts.packed = build_layer(layout, homes[path], options)
         experts.offloaded = path in offloaded
     enable_saving(model, inventory)
     model.skipped_tensors = inventory.skipped
@@ -95,21 +91,17 @@ def load(
     return model.eval()
 
 
-def _packed_experts(inventory: Inventory, quantize: Format | None) -> dict[str, StoredExperts]:
+def _packed_experts(inventory: Inventory, quantize: Format | None) -> dict[str, Layout]:
     """The layers that will be FP4. One that the exporter left out stays as it is, unless `quantize` is given."""
-    packed = {path: stored for path, stored in inventory.experts.items() if stored.layout.dialect.format or quantize}
+    layers = inventory.experts
+    packed = {path: layout for path, layout in layers.items() if quantize or isinstance(layout.scheme, Fp4Scheme)}
     if not packed:
-        entry = next(iter(next(iter(inventory.experts.values())).layout.projections.values()))["weight"]
-        raise entry.error(
-            f"no layer has FP4 experts: they are unquantised {entry.dtype}; "
-            'pass quantize="nvfp4" or "mxfp4" to round them on load'
-        )
+        weight = next(iter(layers.values())).sample
+        raise weight.error(f"no layer has FP4 experts: {unquantized(weight)}")
     return packed
 
 
-def _packed_size(layout: Layout, quantize: Format | None) -> int:
-    format = layout.dialect.format or quantize
-    assert format is not None
+def _packed_size(layout: Layout, format: Format) -> int:
     weights = layout.experts * layout.hidden * layout.inner * (2 if layout.roles == ("up", "down") else 3)
     return weights // 2 + weights // format.block
 
@@ -120,7 +112,7 @@ def _make_room(model: PreTrainedModel, inventory: Inventory, expert_sizes: dict[
         replace_experts(model, path)
         model.get_submodule(path).packed = _Room(size)
     for path, linear in inventory.linears.items():
-        model.set_submodule(path, _Room(linear.nbytes))
+        model.set_submodule(path, _Room(sum(entry.nbytes for entry in linear.fields.values())))
     for twin, path in inventory.twins.items():
         model.set_submodule(twin, model.get_submodule(path))
     replaced = tuple(f"{path}." for path in (*inventory.experts, *inventory.twins, *inventory.linears))
@@ -143,9 +135,8 @@ def _load_dense(
             check_fit(conversion.sources[0][2], tuple(values.shape), model.get_parameter_or_buffer(target))
             _put(model, target, values, devices[target])
     for name, buffer in list(model.named_non_persistent_buffers()):
-        owner, _, field = name.rpartition(".")
         if not buffer.is_meta and not name.startswith(tuple(f"{path}." for path in inventory.linears)):
-            setattr(model.get_submodule(owner), field, buffer.to(devices[name]))
+            _put(model, name, buffer, devices[name])
     tensors = itertools.chain(
         model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
     )
@@ -153,30 +144,26 @@ def _load_dense(
     model.tie_weights(missing_keys=empty, recompute_mapping=False)
 
 
-def _linear(stored: StoredLinear, bias: Stored | None, dtype: torch.dtype, precision: str) -> nn.Module:
-    weight, values = stored.read(), None if bias is None else _values(bias)
+def _linear(stored: StoredMatrix, bias: Stored | None, dtype: torch.dtype, precision: str) -> nn.Module:
+    tensors, values = stored.read(), None if bias is None else _values(bias)
+    weight, input_scale = stored.scheme.decode(tensors), stored.scheme.input_factor(tensors)
     if isinstance(weight, Fp8Matrix):
-        return Fp8Linear(weight, values, dtype, stored.input_scale())
-    try:
-        precision = precision if precision in LINEAR_PRECISIONS else "w4a16"  # w4a8 is for large expert products
-        return Fp4ModelLinear(weight, values, dtype, precision=precision, input_scale=stored.input_scale())
-    except ValueError as error:
-        raise stored.weight.error(str(error)) from error
+        return Fp8Linear(weight, values, dtype, input_scale)
+    precision = precision if precision in LINEAR_PRECISIONS else "w4a16"  # w4a8 is for the experts' large GEMMs
+    with blaming(str(stored.weight), ValueError):
+        return Fp4ModelLinear(weight, values, dtype, precision=precision, input_scale=input_scale)
 
 
 def _values(source: Stored) -> torch.Tensor:
-    return source.read() if isinstance(source, Entry) else source.read().dequantize()
+    return source.read() if isinstance(source, Entry) else source.values()
 
 
 def _convert(model: PreTrainedModel, name: str, conversion: Conversion) -> dict[str, torch.Tensor]:
     for key, pattern, source in conversion.sources:
         conversion.converter.add_tensor(name, key, pattern, partial(_values, source))
-    try:
+    first = entry_of(conversion.sources[0][2])
+    with blaming(f"{first}: cannot be made into {name}", ValueError, LookupError, RuntimeError):
         results = conversion.converter.convert(name, model=model, config=model.config)
-    except CheckpointError:
-        raise
-    except (ValueError, LookupError, RuntimeError) as error:
-        raise entry_of(conversion.sources[0][2]).error(f"cannot be made into {name}: {one_line(error)}") from error
     return {target: values[0] if isinstance(values, list) else values for target, values in results.items()}
 
 
@@ -186,21 +173,19 @@ def _put(model: PreTrainedModel, name: str, values: torch.Tensor, device: torch.
     setattr(model.get_submodule(owner), field, nn.Parameter(values, False) if isinstance(old, nn.Parameter) else values)
 
 
-def _load_unpacked_experts(model: PreTrainedModel, path: str, stored: StoredExperts, device: torch.device) -> None:
+def _load_unpacked_experts(model: PreTrainedModel, path: str, layout: Layout, device: torch.device) -> None:
     """Into transformers' own module, from any spelling that the exporters use."""
-    module, layout, family = model.get_submodule(path), stored.layout, stored.config.family
+    module, family = model.get_submodule(path), layout.config.family
     for name, like in list(module.named_parameters(recurse=False)):
         _put(model, f"{path}.{name}", torch.empty_like(like, device=device), device)
-    joined = row_slices(replace(layout, interleaved=family.interleaved), "gate_up") if family.gated else {}
-    for expert, role in itertools.product(range(layout.experts), layout.roles):
-        fields, within = layout.projections[None if layout.fused else expert, role], expert if layout.fused else None
-        matrix = fields["weight"].read(within)
-        for part, rows in row_slices(layout, role).items():
-            stem, place = "gate_up_proj" if part in joined else f"{part}_proj", joined.get(part, slice(None))
+    joined = row_slices("gate_up", layout.inner, family.interleaved) if family.gated else {}
+    for expert in range(layout.experts):
+        for role, matrix in expert_matrices(layout, expert).items():
+            stem, place = "gate_up_proj" if role in joined else f"{role}_proj", joined.get(role, slice(None))
             weights = module.get_parameter(stem)[expert]
-            (weights.T if family.transposed else weights)[place] = (matrix.T if layout.transposed else matrix)[rows]
+            (weights.T if family.transposed else weights)[place] = matrix.values()
             if family.biased:
-                module.get_parameter(f"{stem}_bias")[expert, place] = fields[BIAS].read(within)[rows]
+                module.get_parameter(f"{stem}_bias")[expert, place] = matrix.read_field(BIAS)
 
 
 def _report(checkpoint: str, inventory: Inventory) -> None:
@@ -208,7 +193,7 @@ def _report(checkpoint: str, inventory: Inventory) -> None:
         counts = ", ".join(f"{reason}: {count}" for reason, count in Counter(inventory.skipped.values()).items())
         _log.warning("%s: skipped the tensors that do not run (%s); see model.skipped_tensors", checkpoint, counts)
     converted = [source for conversion in inventory.conversions.values() for *_, source in conversion.sources]
-    if expanded := [source for source in [*inventory.tensors.values(), *converted] if isinstance(source, StoredLinear)]:
+    if expanded := [source for source in [*inventory.tensors.values(), *converted] if isinstance(source, StoredMatrix)]:
         _log.warning(
             "%s: dequantised %d weights that transformers does not use as plain linear layers, such as %s",
             checkpoint,

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import nn
@@ -15,11 +14,9 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from nibblemoe.checkpoint import declare
-from nibblemoe.checkpoint.export.encoding import DIALECTS, MODELOPT, encode
-from nibblemoe.checkpoint.layout import Layout
-from nibblemoe.checkpoint.schemes import BIAS, GPT_OSS, Dialect
-from nibblemoe.formats.spec import FORMATS, MXFP4, NVFP4
+from nibblemoe.checkpoint.models.families import FAMILIES, Family
+from nibblemoe.checkpoint.schemes import BIAS, FP8, MODELOPT, MODELOPT_NVFP4, Fp4Scheme, Tensors, scheme_to_write
+from nibblemoe.formats.spec import FORMATS
 from nibblemoe.integrations.transformers import _private
 from nibblemoe.integrations.transformers.experts import RoutedExperts
 from nibblemoe.integrations.transformers.inventory import Inventory
@@ -28,13 +25,11 @@ from nibblemoe.layers import stored_form
 from nibblemoe.layers.experts import Fp4Experts
 from nibblemoe.layers.store import Projection
 
-Tensors = dict[str, torch.Tensor]
-Scheme = dict[str, Any]  # one module's entry in ModelOpt's `quantized_layers`
 _log = logging.getLogger("nibblemoe")
 
 
 def enable_saving(model: PreTrainedModel, inventory: Inventory) -> None:
-    spellings = {path: _spellings(stored.layout) for path, stored in inventory.experts.items()}
+    spellings = {path: layout.spellings for path, layout in inventory.experts.items()}
     model.hf_quantizer = PackedWeights(inventory.transforms, spellings)
     _private.set_conversions(model, [])  # undone by us, since a renaming meant for another module may match an expert
 
@@ -59,33 +54,36 @@ class PackedWeights(HfQuantizer):
 
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[Tensors, dict[str, str]]:
         """The tensors under their names in the files. The config is told of their dialect."""
-        tensors, schemes = self._plain_tensors(model), {}
+        tensors, entries, declaring = self._plain_tensors(model), {}, MODELOPT_NVFP4
         kept = [name.removesuffix(".weight") for name, tensor in tensors.items() if _is_matrix(name, tensor)]
-        apart = False
+        own, apart = FAMILIES.get(model.config.model_type, Family()).own_method, False
         for path, module in model.named_modules():
             if isinstance(module, RoutedExperts):
                 stacks = _stacks(path, module.packed)
-                native = model.config.model_type == "gpt_oss" and module.packed.format == MXFP4.name
-                fields = _gpt_oss_experts(stacks) if native else _separate_experts(stacks, self._spellings[path])
-                scheme, up = _fp4_scheme(stacks["up"]), stacks["up"].weight
+                declaring = scheme = scheme_to_write(MODELOPT, FORMATS[module.packed.format], own)
+                fields = _fused(stacks, scheme) if scheme.blocked else _separate(stacks, scheme, self._spellings[path])
+                entry, up = scheme.config_entry(_is_calibrated(stacks["up"])), stacks["up"].weight
                 apart |= "gate" in stacks and not stacks["gate"].weight.global_scale.equal(up.global_scale)
             elif isinstance(module, Fp8Linear):
-                fields, scheme = _fp8_linear(module)
+                extras = {BIAS: module.bias, FP8.input_scale: module.input_scale}
+                fields = FP8.encode(module.matrix()) | {key: each for key, each in extras.items() if each is not None}
+                entry = FP8.config_entry(module.matrix())
             elif isinstance(module, QuantizedLinear):
                 projection = _on_host(module)[""]
-                fields, scheme = _fp4_fields(projection), _fp4_scheme(projection)
+                scheme = scheme_to_write(MODELOPT, FORMATS[projection.weight.format])
+                fields, entry = _fp4_fields(projection, scheme), scheme.config_entry(_is_calibrated(projection))
             else:
                 kept += [self._saved_name(path)] if path in self._spellings else []
                 continue
             name = self._saved_name(path)
             tensors |= {f"{name}.{key}": tensor for key, tensor in fields.items()}
-            schemes[name] = scheme
+            entries[name] = entry
         if apart:
             _log.warning(
                 "gate and up are saved with their own global scales. load_model reads that exactly, but some engines "
                 "use one for both; `nibblemoe quantize` writes checkpoints for those"
             )
-        model.config.quantization_config = _settings(model.config.model_type, schemes, kept)
+        model.config.quantization_config, _ = declaring.declare(entries, kept)
         return tensors, {}
 
     def _plain_tensors(self, model: PreTrainedModel) -> Tensors:
@@ -103,14 +101,6 @@ class PackedWeights(HfQuantizer):
 
 def _is_matrix(name: str, tensor: torch.Tensor) -> bool:
     return name.endswith(".weight") and tensor.ndim == 2 and ".experts." not in name
-
-
-def _spellings(layout: Layout) -> dict[str, str]:
-    """A family's own names for its projections, such as w1, w3 and w2, where the files had them."""
-    spellings = {role: f"{role}_proj" for role in ("gate", "up", "down")}
-    for role in spellings.keys() & set(() if layout.fused else layout.roles):
-        spellings[role] = layout.projections[0, role][layout.dialect.weight].name.split(".")[-2]
-    return spellings
 
 
 def _plain_state(module: nn.Module, prefix: str = "") -> Tensors:
@@ -133,62 +123,29 @@ def _stacks(path: str, experts: nn.Module) -> dict[str, Projection]:
     return _on_host(experts)
 
 
-def _fp4_fields(projection: Projection, dialect: Dialect | None = None) -> Tensors:
-    fields = encode(projection.weight, dialect or DIALECTS[MODELOPT][projection.weight.format])
+def _is_calibrated(projection: Projection) -> bool:
+    return projection.input_scale is not None and bool(projection.input_scale.all())
+
+
+def _fp4_fields(projection: Projection, scheme: Fp4Scheme) -> Tensors:
+    fields = scheme.encode(projection.weight)
     if projection.bias is not None:
         fields[BIAS] = projection.bias
     if projection.input_scale is not None and projection.input_scale > 0:
-        fields["input_scale"] = projection.input_scale
+        fields[scheme.input_scale] = scheme.factor(projection.input_scale)
     return fields
 
 
-def _separate_experts(stacks: Mapping[str, Projection], spellings: Mapping[str, str]) -> Tensors:
+def _separate(stacks: Mapping[str, Projection], scheme: Fp4Scheme, spellings: Mapping[str, str]) -> Tensors:
     return {
         f"{expert}.{spellings[role]}.{field}": tensor.clone()  # safetensors refuses tensors that share memory
         for role, stack in stacks.items()
         for expert in range(stack.weight.shape[0])
-        for field, tensor in _fp4_fields(stack[expert]).items()
+        for field, tensor in _fp4_fields(stack[expert], scheme).items()
     }
 
 
-def _gpt_oss_experts(stacks: Mapping[str, Projection]) -> Tensors:
-    gate, up, down = (_fp4_fields(stacks[role], GPT_OSS) for role in ("gate", "up", "down"))
+def _fused(stacks: Mapping[str, Projection], scheme: Fp4Scheme) -> Tensors:
+    gate, up, down = (_fp4_fields(stacks[role], scheme) for role in ("gate", "up", "down"))
     interleaved = {f"gate_up_proj_{field}": torch.stack([gate[field], up[field]], 2).flatten(1, 2) for field in gate}
     return interleaved | {f"down_proj_{field}": tensor for field, tensor in down.items()}
-
-
-def _fp4_scheme(projection: Projection) -> Scheme:
-    format = FORMATS[projection.weight.format]
-    calibrated = format is NVFP4 and projection.input_scale is not None and projection.input_scale.all()
-    return {"quant_algo": "NVFP4" if calibrated else f"W4A16_{format.name.upper()}", "group_size": format.block}
-
-
-def _fp8_linear(linear: Fp8Linear) -> tuple[Tensors, Scheme]:
-    weight = linear.matrix()
-    rows, columns = weight.scales.shape
-    scheme: Scheme
-    if rows == columns == 1:
-        scales, scheme = weight.scales.reshape(()), {"quant_algo": "FP8"}
-    elif weight.block == (1, linear.in_features):
-        scales, scheme = weight.scales.reshape(rows), {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}
-    else:
-        scales = weight.scales.reshape(rows, 1, columns, 1)
-        scheme = {"quant_algo": "FP8_PB_WO", "block_structure": list(weight.block)}
-    fields = {"weight": weight.codes, "weight_scale": scales, BIAS: linear.bias, "input_scale": linear.input_scale}
-    return {field: tensor for field, tensor in fields.items() if tensor is not None}, scheme
-
-
-def _settings(model_type: str, schemes: Mapping[str, Scheme], kept: Collection[str]) -> dict[str, Any]:
-    """config.json's quantization_config."""
-    algorithms = {scheme["quant_algo"] for scheme in schemes.values()}
-    only_mxfp4 = algorithms == {"W4A16_MXFP4"}
-    if model_type == "gpt_oss" and only_mxfp4 and all(name.endswith(".experts") for name in schemes):
-        return declare.gpt_oss_settings()
-    settings, _ = declare.modelopt_settings(MXFP4 if only_mxfp4 else NVFP4, schemes, kept)
-    if algorithms == {"NVFP4"}:
-        (group,) = settings["config_groups"].values()
-        group["input_activations"], settings["quant_algo"] = group["weights"], "NVFP4"
-    elif algorithms != {settings["quant_algo"]}:
-        del settings["config_groups"], settings["group_size"]
-        settings |= {"quant_algo": "MIXED_PRECISION", "quantized_layers": dict(schemes)}
-    return settings

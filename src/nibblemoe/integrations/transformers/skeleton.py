@@ -10,12 +10,12 @@ import transformers
 from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, initialization
 
-from nibblemoe.checkpoint.errors import CheckpointError
-from nibblemoe.checkpoint.io.source import CONFIG, Folder, one_line
+from nibblemoe.checkpoint.errors import CheckpointError, blaming, one_line
+from nibblemoe.checkpoint.models.config import ModelConfig
+from nibblemoe.checkpoint.models.families import FAMILIES, Family
 from nibblemoe.integrations.transformers import _private
 
 _GENERATION_CONFIG = "generation_config.json"
-_RUNS_AS = {"kimi_k2": "deepseek_v3"}
 _CLASSES = {"qwen3_omni_moe_thinker": "Qwen3OmniMoeThinkerForConditionalGeneration"}
 
 
@@ -30,11 +30,10 @@ class Skipped(nn.Module):
         raise RuntimeError(f"{self.name} was not loaded: load_model runs a multimodal model on text only")
 
 
-def build_skeleton(source: Folder, dtype: torch.dtype, attn_implementation: str | None) -> PreTrainedModel:
+def build_skeleton(stored: ModelConfig, dtype: torch.dtype, attn_implementation: str | None) -> PreTrainedModel:
     """Parameters are meta tensors. Buffers that no checkpoint holds, such as rotary frequencies, have their values."""
-    where = source.where(CONFIG)
-    config = _read_config(source)
-    model_class, config = _language_model(config, where)
+    source, where = stored.source, stored.where
+    model_class, config = _language_model(_read_config(stored), where)
     try:
         with torch.device("meta"), initialization.meta_device_safe_creation_ops():
             model = _private.from_config(model_class, config, dtype=dtype, attn_implementation=attn_implementation)
@@ -43,29 +42,25 @@ def build_skeleton(source: Folder, dtype: torch.dtype, attn_implementation: str 
         raise CheckpointError(f"{where}: transformers cannot build a {model_class.__name__}: {cause}") from error
     model.name_or_path = model.config.name_or_path = source.name
     if model.can_generate() and source.read_json(_GENERATION_CONFIG) is not None:
-        try:
+        with blaming(source.where(_GENERATION_CONFIG), ValueError, TypeError):
             model.generation_config = GenerationConfig.from_pretrained(source.root)
-        except (ValueError, TypeError) as error:
-            raise CheckpointError(f"{source.where(_GENERATION_CONFIG)}: {one_line(error)}") from error
     _drop_towers(model)
     _keep_in_float32(model, dtype)
     _compute_buffers(model)
     return model.eval().requires_grad_(False)
 
 
-def _read_config(source: Folder) -> PreTrainedConfig:
-    where, model_type = source.where(CONFIG), str((source.read_json(CONFIG) or {}).get("model_type"))
-    known = _RUNS_AS.get(model_type, model_type)
+def _read_config(stored: ModelConfig) -> PreTrainedConfig:
+    where, model_type = stored.where, str(stored.top.get("model_type"))
+    known = FAMILIES.get(model_type, Family()).runs_as or model_type
     if known not in transformers.CONFIG_MAPPING:
         raise CheckpointError(
             f"{where}: model_type {model_type!r} is not known to transformers {transformers.__version__}, "
             "so the model and its activation cannot be identified"
         )
-    try:
-        fields, _ = PreTrainedConfig.get_config_dict(source.root)
+    with blaming(f"{where}: transformers refuses it", Exception):  # its validators' errors share no narrower base
+        fields, _ = PreTrainedConfig.get_config_dict(stored.source.root)
         config = transformers.CONFIG_MAPPING[known].from_dict(fields | {"model_type": known})
-    except Exception as error:  # its validators' errors share no narrower base
-        raise CheckpointError(f"{where}: transformers refuses it: {one_line(error)}") from error
     config = getattr(config, "thinker_config", config)
     for part in config, config.get_text_config():
         for key in "quantization_config", "auto_map":

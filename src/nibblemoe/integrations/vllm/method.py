@@ -23,7 +23,8 @@ from vllm.model_executor.layers.quantization.modelopt import ModelOptNvFp4FusedM
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4MoEMethod, Mxfp4MoEMethod
 from vllm.utils.math_utils import round_up
 
-from nibblemoe.checkpoint import CheckpointError
+from nibblemoe.checkpoint import schemes
+from nibblemoe.checkpoint.errors import blaming
 from nibblemoe.integrations.vllm import settings, support, weights
 from nibblemoe.integrations.vllm.local import LocalExperts
 from nibblemoe.layers import Fp4Experts
@@ -32,18 +33,18 @@ logger = init_logger("vllm.nibblemoe")  # vLLM prints only the loggers under its
 
 
 class NibblemoeMethod(FusedMoEMethodBase):
-    def __init__(self, stock: FusedMoEMethodBase, dialect: weights.Dialect, layer: RoutedExperts):
+    def __init__(self, stock: FusedMoEMethodBase, scheme: schemes.Fp4Scheme, layer: RoutedExperts):
         super().__init__(layer.moe_config)
         support.check_supported(layer, stock, get_current_vllm_config())
         self.stock = stock
-        self.dialect = dialect
+        self.scheme = scheme
         self.weight_dtype = getattr(stock, "weight_dtype", "")  # gpt-oss's loader reads it
 
     def maybe_roundup_sizes(
         self, hidden_size: int, intermediate_size_per_partition: int, act_dtype: torch.dtype, moe_parallel_config: Any
     ) -> tuple[int, int]:
         """Tensor-parallel shards must be whole blocks. Where they are not, the last ones end in zeros."""
-        inner = round_up(intermediate_size_per_partition, self.dialect.format.block)
+        inner = round_up(intermediate_size_per_partition, self.scheme.format.block)
         if inner != intermediate_size_per_partition:
             self.moe.tp_shard_with_padding = True  # the loader then cuts at multiples of `inner`
         return hidden_size, inner
@@ -83,10 +84,11 @@ class NibblemoeMethod(FusedMoEMethodBase):
 
     def _loaded(self, layer: RoutedExperts) -> weights.LoadedWeights:
         interleaved = self.moe.activation.value == "swigluoai"
-        return weights.LoadedWeights(layer, self.dialect, self.moe.is_act_and_mul, interleaved)
+        return weights.LoadedWeights(layer, self.scheme, self.moe.is_act_and_mul, interleaved)
 
     def _pack(self, layer: RoutedExperts, loaded: weights.LoadedWeights, expert_ids: list[int]) -> Fp4Experts:
-        try:
+        share = f" (counting this rank's experts, from expert {expert_ids[0]})" if self.moe.use_ep else ""
+        with blaming(layer.layer_name + share, ValueError):
             return Fp4Experts(
                 **loaded.arguments(),
                 **(support.activation_options(self.moe) or {}),
@@ -95,9 +97,6 @@ class NibblemoeMethod(FusedMoEMethodBase):
                 batch_invariant=envs.VLLM_BATCH_INVARIANT,
                 total_experts=self.moe.num_experts,
             )
-        except ValueError as error:
-            share = f" (counting this rank's experts, from expert {expert_ids[0]})" if self.moe.use_ep else ""
-            raise CheckpointError(f"{layer.layer_name}{share}: {error}") from error
 
 
 class NibblemoeModelOptMethod(NibblemoeMethod):
@@ -135,21 +134,22 @@ def _load_unstacked(
     return return_success or None
 
 
-_DIALECTS = {
-    ModelOptNvFp4FusedMoE: weights.MODELOPT_NVFP4,
-    compressed_tensors_moe_w4a4_nvfp4.CompressedTensorsW4A4Nvfp4MoEMethod: weights.COMPRESSED_NVFP4,
-    compressed_tensors_moe_w4a4_mxfp4.CompressedTensorsW4A4Mxfp4MoEMethod: weights.ANY_MXFP4,
-    GptOssMxfp4MoEMethod: weights.ANY_MXFP4,
-    Mxfp4MoEMethod: weights.ANY_MXFP4,
+# By the names that each method gives its parameters, which for gpt-oss and DeepSeek-V4 are not those in the files.
+_SCHEMES = {
+    ModelOptNvFp4FusedMoE: schemes.MODELOPT_NVFP4,
+    compressed_tensors_moe_w4a4_nvfp4.CompressedTensorsW4A4Nvfp4MoEMethod: schemes.CT_NVFP4,
+    compressed_tensors_moe_w4a4_mxfp4.CompressedTensorsW4A4Mxfp4MoEMethod: schemes.CT_MXFP4,
+    GptOssMxfp4MoEMethod: schemes.MODELOPT_MXFP4,
+    Mxfp4MoEMethod: schemes.MODELOPT_MXFP4,
 }
 
 
 def method_in_place_of(stock: object, layer: RoutedExperts) -> NibblemoeMethod | None:
     """None if `stock`, the method that vLLM chose for the layer, is not for FP4 weights."""
-    for kind, dialect in _DIALECTS.items():
+    for kind, scheme in _SCHEMES.items():
         if isinstance(stock, kind):
-            method = NibblemoeModelOptMethod if dialect == weights.MODELOPT_NVFP4 else NibblemoeMethod
-            return method(stock, dialect, layer)
+            method = NibblemoeModelOptMethod if kind is ModelOptNvFp4FusedMoE else NibblemoeMethod
+            return method(stock, scheme, layer)
     return None
 
 
