@@ -23,8 +23,8 @@ import transformers
 
 from benchmarks.results import save
 from nibblemoe import Fp4Experts
+from nibblemoe.integrations.transformers.decode import GraphDecoder
 from nibblemoe.integrations.transformers.experts import find_experts, replace_experts
-from nibblemoe.integrations.transformers.graph import GraphDecoder
 from nibblemoe.measure.inputs import random_weights
 from nibblemoe.measure.shapes import Shape
 

@@ -12,6 +12,7 @@ from rich.filesize import decimal
 
 from nibblemoe.cli import models
 from nibblemoe.cli.options import DEVICE_HELP, DTYPES, choice, chosen_device, chosen_dtype, device_name, option
+from nibblemoe.generation.prompts import chat_prompt, stop_tokens
 from nibblemoe.layers.checks import PRECISIONS
 from nibblemoe.measure.memory import peak_gpu_bytes, peak_host_bytes
 
@@ -77,9 +78,8 @@ def generate(
     from nibblemoe.integrations.transformers.decode import stream_tokens
 
     sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    stream = stream_tokens(
-        loaded, ids, max_new_tokens=max_new_tokens, stop=_stops(loaded, words), compile=compile, **sampling
-    )
+    stop = stop_tokens(loaded.generation_config, words)
+    stream = stream_tokens(loaded, ids, max_new_tokens=max_new_tokens, stop=stop, compile=compile, **sampling)
     tokens, seconds = _follow(stream, None if as_json else words)
     outcome = Outcome(
         model=str(subject),
@@ -103,20 +103,11 @@ def _encode(words: Any, prompt: str, system: str | None, raw: bool) -> list[int]
             cause = "--raw leaves that out" if raw else "this tokenizer has none"
             raise typer.BadParameter(f"it needs a chat template, and {cause}", param_hint="--system")
         return words(prompt).input_ids
-    from jinja2 import TemplateError
-
     turns = [("user", prompt)] if system is None else [("system", system), ("user", prompt)]
-    messages = [{"role": role, "content": content} for role, content in turns]
     try:
-        return words.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    except TemplateError as error:
-        raise ValueError(f"the chat template failed: {error}; --raw leaves it out") from error
-
-
-def _stops(model: Any, words: Any) -> set[int]:
-    """A chat model's turn often ends with a token that only its tokenizer names."""
-    own = model.generation_config.eos_token_id
-    return {*(own if isinstance(own, list) else [own]), words.eos_token_id} - {None}
+        return chat_prompt(words, [{"role": role, "content": content} for role, content in turns])
+    except ValueError as error:
+        raise ValueError(f"{error}; --raw leaves it out") from error
 
 
 def _follow(stream: Iterable[int], words: Any) -> tuple[list[int], list[float]]:

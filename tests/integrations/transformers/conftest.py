@@ -3,7 +3,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from nibblemoe.integrations.transformers import graph
+from nibblemoe.generation import graph
 
 aten = torch.ops.aten
 
@@ -55,6 +55,6 @@ def _record(step, device):
 @pytest.fixture
 def traced_graphs(monkeypatch):
     """Stands a recording on the CPU in for a CUDA graph: it too replays the operations, and no Python."""
-    monkeypatch.setattr(graph, "_one_gpu", lambda model: model.device)
-    monkeypatch.setattr(graph, "_refusing_to_wait", _NoWaiting)
-    monkeypatch.setattr(graph, "_capture", _record)
+    monkeypatch.setattr(graph, "one_gpu", lambda model: model.device)
+    monkeypatch.setattr(graph, "refusing_to_wait", _NoWaiting)
+    monkeypatch.setattr(graph, "capture", _record)

@@ -5,8 +5,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import nibblemoe as nm
-from nibblemoe.integrations.transformers import graph
-from nibblemoe.integrations.transformers.decode import EagerDecoder, _chooser, stream_tokens
+from nibblemoe.generation import graph
+from nibblemoe.integrations.transformers import decode
+from nibblemoe.integrations.transformers.decode import EagerDecoder, GraphDecoder, stream_tokens
 from tests.checkpoint.builders import MODELS
 from tests.integrations.transformers.builders import MIXED, TOKENS, assert_close, assert_resembles, changed, logits
 
@@ -39,7 +40,7 @@ def decoded(decoder, device="cpu"):
 @pytest.mark.parametrize("name", WINDOWS)
 def test_a_replayed_step_gives_the_logits_of_the_whole_sequence(name, tmp_path, traced_graphs):
     model = windowed(name, tmp_path, dtype=torch.float32)
-    for decoder in graph.GraphDecoder(model, 12), EagerDecoder(model):
+    for decoder in GraphDecoder(model, 12), EagerDecoder(model):
         assert_close(decoded(decoder), logits(model)[:, 2:])
 
 
@@ -47,7 +48,7 @@ def test_a_replayed_step_gives_the_logits_of_the_whole_sequence(name, tmp_path, 
 @pytest.mark.parametrize(("name", "compile"), [*((name, False) for name in WINDOWS), (MIXED, True)])
 def test_so_does_a_cuda_graph(name, compile, tmp_path):
     model = windowed(name, tmp_path, device="cuda")
-    got = decoded(graph.GraphDecoder(model, 12, compile=compile), "cuda")
+    got = decoded(GraphDecoder(model, 12, compile=compile), "cuda")
     assert_resembles(got, logits(nm.load_model(tmp_path, dtype=torch.float32))[:, 2:])
 
 
@@ -58,26 +59,26 @@ def test_a_step_that_waits_for_the_gpu_runs_without_a_graph_and_says_so(caplog):
     assert not caplog.text
     model.lm_head.register_forward_hook(lambda module, inputs, y: y if y.sum().item() else None)
     assert next(stream_tokens(model, PROMPT, max_new_tokens=4, stop=[])) == captured[0]
-    assert "without a CUDA graph: its code in transformers waits" in caplog.text
+    assert "without a CUDA graph: its code waits" in caplog.text
 
 
 def test_a_cache_that_counts_in_python_is_not_captured(traced_graphs, monkeypatch):
-    class Counting(graph.StaticLayer):
+    class Counting(decode.StaticLayer):
         seen = 0
 
         def update(self, *states, **_):
             self.seen += 1
             return super().update(*states)
 
-    monkeypatch.setattr(graph, "_static_cache", lambda model, size: graph.Cache([Counting(size), Counting(size)]))
+    monkeypatch.setattr(decode, "_static_cache", lambda model, size: decode.Cache([Counting(size), Counting(size)]))
     with pytest.raises(graph.NotCapturable, match="outside fixed tensors"):
-        graph.GraphDecoder(nm.load_model(MODELS / MIXED), 12)
+        GraphDecoder(nm.load_model(MODELS / MIXED), 12)
 
 
 def test_like_layers_share_one_compilation_which_is_then_removed(model, traced_graphs, monkeypatch):
     counter = CompileCounter()
     monkeypatch.setattr(torch._dynamo, "lookup_backend", lambda name: counter)
-    decoder = graph.GraphDecoder(model, 12, compile=True)
+    decoder = GraphDecoder(model, 12, compile=True)
     assert counter.frame_count == 1
     assert_close(decoded(decoder), logits(model)[:, 2:])
     assert ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward
@@ -101,17 +102,6 @@ def test_a_seed_fixes_what_is_drawn(model):
         return list(stream_tokens(model, PROMPT, max_new_tokens=5, temperature=2, seed=seed, stop=[]))
 
     assert draw(1) == draw(1) != draw(2)
-
-
-@pytest.mark.parametrize(
-    ("options", "shares"),
-    [((1, 0, 1), [1, 4, 2, 3]), ((0.5, 0, 1), [1, 16, 4, 9]), ((1, 3, 1), [0, 4, 2, 3]), ((1, 0, 0.6), [0, 4, 0, 3])],
-)
-def test_tokens_are_drawn_in_proportion(options, shares):
-    choose, scores = _chooser(*options, seed=0), torch.tensor([[1.0, 4, 2, 3]]).log()
-    counts = torch.cat([choose(scores)[0] for _ in range(1000)]).bincount(minlength=4)
-    assert (counts / 1000 - torch.tensor(shares) / sum(shares)).abs().max() < 0.05
-    assert (counts == 0).tolist() == [share == 0 for share in shares]
 
 
 @pytest.mark.parametrize(

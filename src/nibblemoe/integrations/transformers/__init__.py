@@ -10,7 +10,7 @@ placement   which device each module goes to
 load        fills the skeleton
 save        what `save_pretrained` writes
 _private    the names that transformers does not promise to keep
-decode      one sequence, token by token, with `graph` and `step` for a GPU
+decode      the decoders, and the choice among them; `step` is what a graph captures
 """
 
 from __future__ import annotations

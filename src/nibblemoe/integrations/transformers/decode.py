@@ -1,40 +1,22 @@
-"""One sequence, token by token. On a GPU every step after the prompt replays one CUDA graph over a static cache."""
+"""transformers' models as decoders. On a GPU every step after the prompt replays one CUDA graph over a static cache."""
 
-from __future__ import annotations
-
+import inspect
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any
 
 import torch
-from transformers import (
-    GenerationMixin,
-    LogitsProcessorList,
-    PreTrainedModel,
-    TemperatureLogitsWarper,
-    TopKLogitsWarper,
-    TopPLogitsWarper,
-)
+from transformers import GenerationMixin, PreTrainedModel
+from transformers.cache_utils import Cache, StaticCache, StaticLayer, StaticSlidingWindowLayer
 
-from nibblemoe.integrations.transformers.graph import GraphDecoder, NotCapturable, next_logits
+from nibblemoe.generation import graph
+from nibblemoe.generation.decoder import Decoder, decode
+from nibblemoe.generation.prompts import stop_tokens
+from nibblemoe.generation.sampling import sampler
+from nibblemoe.integrations.transformers.step import compiled_layers, one_token_attention
 
 _log = logging.getLogger("nibblemoe")
-
-
-class EagerDecoder:
-    """Runs the model as it is, with the cache of its own choice."""
-
-    def __init__(self, model: PreTrainedModel):
-        self._model, self._cache = model, None
-
-    def prefill(self, tokens: torch.Tensor) -> torch.Tensor:
-        """Start a sequence with `tokens` [1, T], and return the logits [1, V] of the next."""
-        self._cache = None
-        return self.step(tokens)
-
-    @torch.no_grad()
-    def step(self, token: torch.Tensor) -> torch.Tensor:
-        logits, self._cache = next_logits(self._model, token, self._cache)
-        return logits
 
 
 def stream_tokens(
@@ -64,51 +46,119 @@ def stream_tokens(
         raise ValueError(f"prompt must be one or more token ids from 0 to {vocabulary - 1}")
     if max_new_tokens < 0:
         raise ValueError(f"max_new_tokens must be at least 0, got {max_new_tokens}")
-    if stop is None:
-        own = model.generation_config.eos_token_id
-        stop = [own] if isinstance(own, int) else own or []
-    choose = _chooser(temperature, top_k, top_p, seed)
+    ends = stop_tokens(model.generation_config) if stop is None else stop
+    sample = sampler(temperature, top_k, top_p, seed)
 
     def tokens() -> Iterator[int]:
-        decoder, token = _decoder(model, len(prompt) + max_new_tokens, compile), None
-        for _ in range(max_new_tokens):
-            if token is None:
-                token = choose(decoder.prefill(torch.tensor([list(prompt)], device=model.device)))
-            else:
-                token = choose(decoder.step(token))
-            if (value := int(token)) in stop:
-                return
-            yield value
+        decoder = choose_decoder(model, len(prompt) + max_new_tokens, compile)
+        yield from decode(decoder, torch.tensor([list(prompt)], device=model.device), max_new_tokens, sample, ends)
 
     return tokens()
 
 
-def _decoder(model: PreTrainedModel, length: int, compile: bool) -> GraphDecoder | EagerDecoder:
+def choose_decoder(model: PreTrainedModel, length: int, compile: bool) -> Decoder:
+    """The fastest that can run `model` for `length` tokens."""
     try:
         return GraphDecoder(model, length, compile=compile)
-    except NotCapturable as reason:
+    except graph.NotCapturable as reason:
         if compile or model.device.type == "cuda":
             _log.warning("decoding without a CUDA graph%s: %s", " or compilation" * compile, reason)
         return EagerDecoder(model)
 
 
-def _chooser(temperature: float, top_k: int, top_p: float, seed: int | None) -> Callable[[torch.Tensor], torch.Tensor]:
-    """From logits [1, V] to a token [1, 1]."""
-    if not 0 <= temperature < torch.inf:
-        raise ValueError(f"temperature must be a number of at least 0, got {temperature}")
-    if top_k < 0 or not 0 < top_p <= 1:
-        raise ValueError(f"top_k must be at least 0 and top_p in (0, 1], got {top_k} and {top_p}")
-    if temperature == 0:
-        return lambda logits: logits.argmax(-1, keepdim=True)
-    warp = LogitsProcessorList([TemperatureLogitsWarper(float(temperature))])
-    warp += [TopKLogitsWarper(top_k)] if top_k else []
-    warp += [TopPLogitsWarper(top_p)] if top_p < 1 else []
-    generator = None if seed is None else torch.Generator().manual_seed(seed)
+class EagerDecoder:
+    """Runs the model as it is, with the cache of its own choice."""
 
-    def draw(logits: torch.Tensor) -> torch.Tensor:
-        # One uniform number from the host, so that a seed means the same on every device.
-        cumulative = warp(None, logits.float() - logits.max()).softmax(-1).double().cumsum(-1)
-        share = 1 - torch.rand((), generator=generator, dtype=torch.float64, device="cpu").item()
-        return torch.searchsorted(cumulative, share * cumulative[:, -1:])
+    def __init__(self, model: PreTrainedModel):
+        self._model, self._cache = model, None
 
-    return draw
+    def prefill(self, tokens: torch.Tensor) -> torch.Tensor:
+        self._cache = None
+        return self.step(tokens)
+
+    @torch.no_grad()
+    def step(self, token: torch.Tensor) -> torch.Tensor:
+        logits, self._cache = _next_logits(self._model, token, self._cache)
+        return logits
+
+
+class GraphDecoder:
+    """Replays the model's step as a CUDA graph, for a sequence of up to `length` tokens."""
+
+    @torch.no_grad()
+    def __init__(self, model: PreTrainedModel, length: int, *, compile: bool = False):
+        self._model, self._length, self._room, device = model, length, 0, graph.one_gpu(model)
+        self._cache = _static_cache(model, max(length, 8))  # with room for the trial steps
+        self._token = torch.zeros((1, 1), dtype=torch.int64, device=device)
+        self._position = torch.zeros_like(self._token)
+        with one_token_attention():
+            self._check_replayable()
+            with compiled_layers(model, self._cache) if compile else nullcontext():
+                self._replay = graph.capture(self._step, device)
+
+    @torch.no_grad()
+    def prefill(self, tokens: torch.Tensor) -> torch.Tensor:
+        self._room = self._length
+        self._take_room(tokens.shape[1])
+        self._cache.reset()
+        self._position.fill_(tokens.shape[1])
+        return self._run(tokens, torch.arange(tokens.shape[1], device=tokens.device)[None])
+
+    def step(self, token: torch.Tensor) -> torch.Tensor:
+        self._take_room(1)
+        self._token.copy_(token)
+        return self._replay()
+
+    def _check_replayable(self) -> None:
+        self._step()  # allocates the cache and compiles our kernels
+        self._step()
+        before = _host_state(self._cache)
+        with graph.refusing_to_wait():
+            self._step()
+        if _host_state(self._cache) != before:
+            raise graph.NotCapturable("its cache keeps part of its state outside fixed tensors")
+
+    def _take_room(self, tokens: int) -> None:
+        if tokens > self._room:
+            raise ValueError(f"the cache has room for {self._room} more of its {self._length} tokens, not {tokens}")
+        self._room -= tokens
+
+    def _step(self) -> torch.Tensor:
+        logits = self._run(self._token, self._position)
+        self._position += 1
+        return logits
+
+    def _run(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        return _next_logits(self._model, tokens, self._cache, position_ids=positions)[0]
+
+
+def _next_logits(
+    model: PreTrainedModel, tokens: torch.Tensor, cache: Cache | None, **keywords: Any
+) -> tuple[torch.Tensor, Cache]:
+    """The logits [1, V] of the token after `tokens`, and the cache, under whichever name transformers has for it."""
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    output = model(input_ids=tokens, use_cache=True, logits_to_keep=1, **{name: cache}, **keywords)
+    return output.logits[:, -1], output[name]
+
+
+def _static_cache(model: PreTrainedModel, length: int) -> Cache:
+    if not model._supports_default_dynamic_cache():
+        raise graph.NotCapturable("it has a cache of its own")
+    try:
+        cache = StaticCache(model.config, length)
+    except KeyError as error:
+        raise graph.NotCapturable(f"transformers has no static cache for its {error} layers") from None
+    # A window's cache counts its tokens in Python. With all of them kept, the mask alone makes the window.
+    cache.layers = [StaticLayer(length) if type(layer) is StaticSlidingWindowLayer else layer for layer in cache.layers]
+    return cache
+
+
+def _host_state(value: Any) -> Any:
+    """All that Python knows of a cache: its numbers, and where its tensors are."""
+    if isinstance(value, torch.Tensor):
+        return value.data_ptr(), value.shape
+    if isinstance(value, list | tuple):
+        return [_host_state(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _host_state(item) for key, item in value.items()}
+    return _host_state(vars(value)) if isinstance(value, Cache) or hasattr(value, "is_compileable") else value
