@@ -5,12 +5,16 @@ to the next must lie in tensors that stay where they are. Both are checked befor
 """
 
 import itertools
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+_ONE_CAPTURE = threading.Lock()  # PyTorch's limit for a process
 
 
 class NotCapturable(Exception):
@@ -24,30 +28,39 @@ def one_gpu(model: nn.Module) -> torch.device:
     return device
 
 
-@contextmanager
-def refusing_to_wait() -> Iterator[None]:
-    mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Synchronization debug mode")
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            yield
-        except RuntimeError as error:
-            if "synchronizing CUDA operation" not in str(error):
-                raise
-            raise NotCapturable("its code waits for the GPU in every step") from None
-        finally:
-            torch.cuda.set_sync_debug_mode(mode)
+class NoWaiting(TorchDispatchMode):
+    """Refuses what waits for a GPU: reading a value, a shape that depends on one, and a copy to or from the host.
+
+    It acts on its own thread, where `torch.cuda.set_sync_debug_mode` would make the whole process fail.
+    """
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if op.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
+            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
+        elif op.overloadpacket in (aten._to_copy, aten.copy_):
+            waits = any(isinstance(value, torch.Tensor) and value.device != result.device for value in args)
+        else:
+            waits = torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
+        if waits or op is aten.lift_fresh.default:  # which is `torch.tensor`
+            raise NotCapturable(f"its code waits for the GPU in every step, at {op}")
+        return result
 
 
 def capture(step: Callable[[], torch.Tensor], device: torch.device) -> Callable[[], torch.Tensor]:
-    with torch.cuda.device(device):
+    """What replays `step`, which must have passed `NoWaiting`: CUDA does not recover from a wait in a capture."""
+    with _ONE_CAPTURE, torch.cuda.device(device):
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             step()  # libraries set up a stream, and the compiler does its work, on first use
-        with torch.cuda.graph(graph, stream=stream):
-            logits = step()
+        try:
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                logits = step()
+        except RuntimeError as error:
+            if "Cannot copy between CPU and CUDA" not in str(error):
+                raise
+            raise NotCapturable("one of its operations copies to or from the host in every step") from error
 
     def replay() -> torch.Tensor:
         graph.replay()

@@ -5,22 +5,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nibblemoe.generation import graph
 
-aten = torch.ops.aten
-
-
-class _NoWaiting(TorchDispatchMode):
-    """Refuses what would wait on a GPU: reading a value, a shape that depends on one, and data from the host."""
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        masked = op is aten.index.Tensor and any(index is not None and index.dtype == torch.bool for index in args[1])
-        if (
-            masked
-            or torch.Tag.data_dependent_output in op.tags
-            or op in (aten.nonzero.default, aten.lift_fresh.default)
-        ):
-            raise graph.NotCapturable(f"{op} waits")
-        return op(*args, **(kwargs or {}))
-
 
 class _Recording(TorchDispatchMode):
     def __init__(self):
@@ -56,5 +40,4 @@ def _record(step, device):
 def traced_graphs(monkeypatch):
     """Stands a recording on the CPU in for a CUDA graph: it too replays the operations, and no Python."""
     monkeypatch.setattr(graph, "one_gpu", lambda model: model.device)
-    monkeypatch.setattr(graph, "refusing_to_wait", _NoWaiting)
     monkeypatch.setattr(graph, "capture", _record)

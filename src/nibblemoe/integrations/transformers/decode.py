@@ -3,7 +3,6 @@
 import inspect
 import logging
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from nibblemoe.generation import graph
 from nibblemoe.generation.decoder import Decoder, decode
 from nibblemoe.generation.prompts import stop_tokens
 from nibblemoe.generation.sampling import sampler
-from nibblemoe.integrations.transformers.step import compiled_layers, one_token_attention
+from nibblemoe.integrations.transformers.step import compile_layers, replicate
 
 _log = logging.getLogger("nibblemoe")
 
@@ -85,16 +84,24 @@ class EagerDecoder:
 class GraphDecoder:
     """Replays the model's step as a CUDA graph, for a sequence of up to `length` tokens."""
 
+    @torch.inference_mode(False)  # in which `NoWaiting` would not see the parts of an operation
     @torch.no_grad()
     def __init__(self, model: PreTrainedModel, length: int, *, compile: bool = False):
         self._model, self._length, self._room, device = model, length, 0, graph.one_gpu(model)
         self._cache = _static_cache(model, max(length, 8))  # with room for the trial steps
         self._token = torch.zeros((1, 1), dtype=torch.int64, device=device)
         self._position = torch.zeros_like(self._token)
-        with one_token_attention():
-            self._check_replayable()
-            with compiled_layers(model, self._cache) if compile else nullcontext():
-                self._replay = graph.capture(self._step, device)
+        _next_logits(model, self._token, self._cache, position_ids=self._position)  # all that is set up on first use
+        self._replica = replicate(model)
+        self._step()
+        before = _host_state(self._cache)
+        with graph.NoWaiting():
+            self._step()
+        if _host_state(self._cache) != before:
+            raise graph.NotCapturable("its cache keeps part of its state outside fixed tensors")
+        if compile:
+            compile_layers(self._replica, self._cache)
+        self._replay = graph.capture(self._step, device)
 
     @torch.no_grad()
     def prefill(self, tokens: torch.Tensor) -> torch.Tensor:
@@ -102,21 +109,13 @@ class GraphDecoder:
         self._take_room(tokens.shape[1])
         self._cache.reset()
         self._position.fill_(tokens.shape[1])
-        return self._run(tokens, torch.arange(tokens.shape[1], device=tokens.device)[None])
+        positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+        return _next_logits(self._model, tokens, self._cache, position_ids=positions)[0]
 
     def step(self, token: torch.Tensor) -> torch.Tensor:
         self._take_room(1)
         self._token.copy_(token)
         return self._replay()
-
-    def _check_replayable(self) -> None:
-        self._step()  # allocates the cache and compiles our kernels
-        self._step()
-        before = _host_state(self._cache)
-        with graph.refusing_to_wait():
-            self._step()
-        if _host_state(self._cache) != before:
-            raise graph.NotCapturable("its cache keeps part of its state outside fixed tensors")
 
     def _take_room(self, tokens: int) -> None:
         if tokens > self._room:
@@ -124,12 +123,9 @@ class GraphDecoder:
         self._room -= tokens
 
     def _step(self) -> torch.Tensor:
-        logits = self._run(self._token, self._position)
+        logits, _ = _next_logits(self._replica, self._token, self._cache, position_ids=self._position)
         self._position += 1
         return logits
-
-    def _run(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        return _next_logits(self._model, tokens, self._cache, position_ids=positions)[0]
 
 
 def _next_logits(

@@ -1,38 +1,41 @@
-"""Cheaper ways to the same results for a step of one token. They are in force only while its graph is captured."""
+"""Cheaper ways to the same results for a step of one token. They go into a replica, and the model stays as it is."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager
+import copy
+import inspect
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import fx, nn
-from transformers import PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.cache_utils import Cache, StaticLayer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.masking_utils import sdpa_mask
 
 _LONGEST_FUSED_SORT = 512  # the compiler's limit
 
 
-@contextmanager
-def one_token_attention() -> Iterator[None]:
-    with _instead(ALL_ATTENTION_FUNCTIONS, "sdpa", _attention), _instead(ALL_MASK_ATTENTION_FUNCTIONS, "eager", _mask):
-        yield
+def replicate(module: Any) -> Any:
+    """A tree of modules with the same weights and leaves, whose configs name our attention or mask where they can."""
+    if module is None or not module._modules:
+        return module
+    replica = object.__new__(type(module))
+    vars(replica).update(vars(module), _modules={name: replicate(child) for name, child in module._modules.items()})
+    usual = getattr(getattr(module, "config", None), "_attn_implementation", None)
+    if usual in ("sdpa", "eager") and _can_rename(type(module), usual):
+        replica.config = copy.copy(module.config)
+        replica.config._attn_implementation_internal = f"nibblemoe_{usual}"  # the property would set shared sub-configs
+    return replica
 
 
-@contextmanager
-def _instead(functions: MutableMapping[str, Any], name: str, function: Callable[..., Any]) -> Iterator[None]:
-    usual, functions[name] = functions[name], function
-    try:
-        yield
-    finally:
-        del functions[name]  # which uncovers the registered one
-        if functions[name] is not usual:
-            functions[name] = usual
+def _can_rename(kind: type, usual: str) -> bool:
+    """Of sdpa we replace the attention. Of eager only the model's mask, so each family's sinks and soft caps stay."""
+    methods = [inspect.unwrap(value).__code__ for value in vars(kind).values() if inspect.isfunction(value)]
+    if any(repr(usual) in str(code.co_consts) for code in methods):
+        return False  # it branches on the name: under another, sparse attention would leave its mask out
+    attends = any("get_interface" in code.co_names for code in methods)
+    return attends if usual == "sdpa" else issubclass(kind, PreTrainedModel)
 
 
 def _mask(*, dtype: torch.dtype = torch.float32, **keywords: Any) -> torch.Tensor | None:
@@ -68,6 +71,11 @@ def _scores(query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
     return (query[:, :, :, None] * key[:, :, None]).sum(-1) if torch.compiler.is_compiling() else query @ key.float().mT
 
 
+AttentionInterface.register("nibblemoe_sdpa", _attention)
+AttentionMaskInterface.register("nibblemoe_sdpa", sdpa_mask)
+AttentionMaskInterface.register("nibblemoe_eager", _mask)
+
+
 class _OwnCache:
     """The cache as one layer sees it. The layer's number goes unused, so one compilation serves all like layers."""
 
@@ -84,8 +92,7 @@ class _OwnCache:
         return getattr(self._cache, name)
 
 
-@contextmanager
-def compiled_layers(model: PreTrainedModel, cache: Cache) -> Iterator[None]:
+def compile_layers(replica: PreTrainedModel, cache: Cache) -> None:
     """Compile the layers with plain attention, one by one: the whole model would take minutes."""
 
     def forward(compiled: Callable[..., Any], layer: nn.Module, own: _OwnCache, *args: Any, **kwargs: Any) -> Any:
@@ -94,18 +101,14 @@ def compiled_layers(model: PreTrainedModel, cache: Cache) -> Iterator[None]:
 
     layers = [
         (index, layer)
-        for index, (layer, kept) in enumerate(zip(model.get_decoder().layers, cache.layers, strict=False))
+        for index, (layer, kept) in enumerate(zip(replica.get_decoder().layers, cache.layers, strict=False))
         if type(kept) is StaticLayer and "forward" not in vars(layer)
         if {getattr(module, "layer_idx", None) for module in layer.modules()} <= {None, index}
     ]
     compiled = {type(layer): torch.compile(type(layer).forward, backend=_compile, dynamic=False) for _, layer in layers}
     for index, layer in layers:
-        layer.forward = partial(forward, compiled[type(layer)], layer, _OwnCache(cache, index))
-    try:
-        yield
-    finally:
-        for _, layer in layers:
-            del layer.forward
+        # A copy, since a layer that referred to itself would hold the cache until a garbage collection.
+        layer.forward = partial(forward, compiled[type(layer)], copy.copy(layer), _OwnCache(cache, index))
 
 
 def _compile(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
