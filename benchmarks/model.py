@@ -178,18 +178,19 @@ def timings(workers: dict[str, Executor], layers: int) -> Iterator[tuple[str, di
 
 
 def table(results: dict[str, dict[str, float]]) -> str:
-    """With ours as a multiple of the best of the others."""
+    """With our gain over the best of the others: above 1 is better in every row."""
     rows = [
         ("Decode, graph (tokens/s)", "graph", max),
         ("Decode, compiled and graph (tokens/s)", "compiled", max),
         ("Memory while decoding (GB)", "gigabytes", min),
         (f"Prefill of {PREFILL} tokens (ms)", "prefill_ms", min),
     ]
-    lines = [["", *results, "ratio"], ["---"] * (len(results) + 2)]
+    lines = [["", *results, "speed-up"], ["---"] * (len(results) + 2)]
     for title, key, best in rows:
         cells = [f"{result[key]:.1f}" if key in result else "" for result in results.values()]
         rival = best(result[key] for name, result in results.items() if name != OURS and key in result)
-        lines.append([title, *cells, f"{results[OURS][key] / rival:.2f}"])
+        gain = results[OURS][key] / rival if best is max else rival / results[OURS][key]
+        lines.append([title, *cells, f"{gain:.2f}" + " times less" * (key == "gigabytes")])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
