@@ -1,6 +1,7 @@
 """Every private name of transformers that we use, so that a new release has one file to be checked against."""
 
-from operator import attrgetter
+import copy
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -11,6 +12,14 @@ resolve_device_map = _get_device_map  # (model, device_map, max_memory, quantise
 unmoved_arguments = attrgetter("_skip_keys_device_placement")  # of a model: those that do not follow a device map
 ignored_tensors = attrgetter("_keys_to_ignore_on_load_unexpected")  # of a model: patterns, or None
 post_expert_norm = attrgetter("_apply_post_expert_norm")  # of an experts class: (module, rows, expert ids)
+takes_standard_cache = methodcaller("_supports_default_dynamic_cache")  # of a model
+attention_name = attrgetter("_attn_implementation")  # of a config
+
+
+def with_attention(config: PreTrainedConfig, name: str) -> PreTrainedConfig:
+    config = copy.copy(config)
+    config._attn_implementation_internal = name  # the property would also set the sub-configs, which copies share
+    return config
 
 
 def from_config(kind: type[PreTrainedModel], config: PreTrainedConfig, **options: Any) -> PreTrainedModel:

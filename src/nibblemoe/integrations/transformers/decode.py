@@ -13,6 +13,7 @@ from nibblemoe.generation import graph
 from nibblemoe.generation.decoder import Decoder, decode
 from nibblemoe.generation.prompts import stop_tokens
 from nibblemoe.generation.sampling import sampler
+from nibblemoe.integrations.transformers._private import takes_standard_cache
 from nibblemoe.integrations.transformers.step import compile_layers, replicate
 
 _log = logging.getLogger("nibblemoe")
@@ -138,7 +139,7 @@ def _next_logits(
 
 
 def _static_cache(model: PreTrainedModel, length: int) -> Cache:
-    if not model._supports_default_dynamic_cache():
+    if not takes_standard_cache(model):
         raise graph.NotCapturable("it has a cache of its own")
     try:
         cache = StaticCache(model.config, length)

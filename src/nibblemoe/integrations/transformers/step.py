@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import Cache, StaticLayer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
+
+from nibblemoe.integrations.transformers._private import attention_name, with_attention
 
 _LONGEST_FUSED_SORT = 512  # the compiler's limit
 
@@ -22,10 +24,9 @@ def replicate(module: Any) -> Any:
         return module
     replica = object.__new__(type(module))
     vars(replica).update(vars(module), _modules={name: replicate(child) for name, child in module._modules.items()})
-    usual = getattr(getattr(module, "config", None), "_attn_implementation", None)
-    if usual in ("sdpa", "eager") and _can_rename(type(module), usual):
-        replica.config = copy.copy(module.config)
-        replica.config._attn_implementation_internal = f"nibblemoe_{usual}"  # the property would set shared sub-configs
+    config = getattr(module, "config", None)
+    if isinstance(config, PreTrainedConfig) and _can_rename(type(module), usual := attention_name(config)):
+        replica.config = with_attention(config, f"nibblemoe_{usual}")
     return replica
 
 
@@ -35,7 +36,7 @@ def _can_rename(kind: type, usual: str) -> bool:
     if any(repr(usual) in str(code.co_consts) for code in methods):
         return False  # it branches on the name: under another, sparse attention would leave its mask out
     attends = any("get_interface" in code.co_names for code in methods)
-    return attends if usual == "sdpa" else issubclass(kind, PreTrainedModel)
+    return attends if usual == "sdpa" else usual == "eager" and issubclass(kind, PreTrainedModel)
 
 
 def _mask(*, dtype: torch.dtype = torch.float32, **keywords: Any) -> torch.Tensor | None:
