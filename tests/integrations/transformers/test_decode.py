@@ -172,6 +172,14 @@ def test_like_layers_share_one_compilation_that_the_model_never_sees(model, trac
         decoder.step(TOKENS[:1, :1])
 
 
+@pytest.mark.parametrize("name", WINDOWS)
+def test_each_family_has_layers_to_compile(name, traced_graphs, monkeypatch):
+    monkeypatch.setattr(torch, "compile", compiler := Mock(side_effect=lambda forward, **_: forward))
+    model = nm.load_model(MODELS / name, dtype=torch.float32)
+    assert_close(decoded(GraphDecoder(model, 12, compile=True)), logits(model)[:, 2:])
+    assert compiler.called
+
+
 def test_the_stream_is_greedy_by_default_and_ends_before_a_stop_token(model):
     tokens = model.generate(torch.tensor([PROMPT]), max_new_tokens=6, do_sample=False, eos_token_id=None)[
         0, 3:

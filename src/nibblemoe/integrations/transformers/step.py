@@ -100,9 +100,11 @@ def compile_layers(replica: PreTrainedModel, cache: Cache) -> None:
         args = tuple(own if value is cache else value for value in args)
         return compiled(layer, *args, **{name: own if value is cache else value for name, value in kwargs.items()})
 
+    # For Llama-4, the decoder that transformers 5.17 finds is the whole model.
+    stack = next(module.layers for module in replica.get_decoder().modules() if hasattr(module, "layers"))
     layers = [
         (index, layer)
-        for index, (layer, kept) in enumerate(zip(replica.get_decoder().layers, cache.layers, strict=False))
+        for index, (layer, kept) in enumerate(zip(stack, cache.layers, strict=False))
         if type(kept) is StaticLayer and "forward" not in vars(layer)
         if {getattr(module, "layer_idx", None) for module in layer.modules()} <= {None, index}
     ]
