@@ -85,14 +85,33 @@ def test_under_inductor_with_any_number_of_tokens(device):
         check(lambda x, routing=routing: compiled(x, *routing), "fp4_experts", x.requires_grad_(), expected)
 
 
-def test_a_part_of_a_projection_turns_in_place_and_the_whole_refuses():
-    x = randn(6, 4, 32).requires_grad_()
-    both = x + 0
-    q, k = both.split(2, 1)
-    ops.rope(q, k, torch.arange(6), randn(8, 32), inplace=True)
-    assert not torch.equal(both, x)
-    with pytest.raises(RuntimeError, match="rope_inplace is for inference"):
-        both.sum().backward()
+@pytest.mark.parametrize(("backend", "whole"), [(None, True), ("aot_eager", True), ("aot_eager", False)])
+def test_parts_of_a_projection_turn_in_place_and_a_backward_pass_is_an_error(backend, whole):
+    """Outside the compiler, PyTorch itself refuses to use a part of a split again once it has been written."""
+
+    def turned(x):
+        both = x + 0
+        q, k, v = both.split([2, 1, 1], 1)
+        ops.rope(q, k, torch.arange(6), table, inplace=True)
+        return 2 * both if whole else q + v
+
+    x, table = randn(6, 4, 32), randn(8, 32)
+    expected = turned(x)
+    torch.compiler.reset()
+    function = torch.compile(turned, backend=backend, fullgraph=True) if backend else turned
+    check(function, "", x.requires_grad_(), expected)
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_a_view_that_is_passed_in_can_be_overwritten(backend):
+    def normalise(part):
+        return ops.rms_norm(part, gains, out=part) * 2
+
+    x, gains = randn(6, 64), randn(64)
+    expected = normalise(x[:3].clone())
+    torch.compiler.reset()
+    function = torch.compile(normalise, backend=backend, fullgraph=True) if backend else normalise
+    check(lambda x: function((x + 0)[:3]), "", x.requires_grad_(), expected)
 
 
 def test_a_gradient_that_passes_no_op_arrives():

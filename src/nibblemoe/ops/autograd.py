@@ -22,11 +22,26 @@ def forbid_backward(name: str, inputs: Sequence[torch.Tensor], results: Iterable
     for result in results:
         if result is None or not result.is_floating_point():
             continue
-        if not result.requires_grad:
+        if result.requires_grad:
+            _refuse_at(name, result)
+        else:
             result.sub_(_Zero.apply(name, *inputs))
-        else:  # it was overwritten, and autograd refuses to record that of a leaf and of some views
-            base = result._base if result._base is not None and result._base.requires_grad else result
-            base.register_hook(lambda gradient: _refuse(gradient, name))
+
+
+def _refuse_at(name: str, overwritten: torch.Tensor) -> None:
+    """For a tensor that has a history. Autograd refuses to record a write to a leaf, or to a part of a split."""
+    base = overwritten._base
+    whole = base if base is not None and base.requires_grad else overwritten
+    whole.register_hook(lambda gradient: gradient + torch.ops.nibblemoe.refuse_backward(gradient, name))
+
+
+def _overwrite(out: torch.Tensor, values: torch.Tensor) -> None:
+    """`out.copy_(values)`. As an op of its own, this runs under autograd while the compiler traces."""
+    try:
+        out.copy_(values)
+    except RuntimeError:
+        _refuse_at("an op in place", out)
+        out.data.copy_(values.detach())
 
 
 def _refuse(gradient: torch.Tensor, name: str) -> torch.Tensor:
@@ -45,6 +60,8 @@ class _Zero(torch.autograd.Function):
         return None, *(never.to(dtype).expand(shape) for shape, dtype in ctx.inputs)
 
 
+_library.define("overwrite(Tensor(a!) out, Tensor values) -> ()")
+_library.impl("overwrite", _overwrite, "CompositeImplicitAutograd")
 _library.define("refuse_backward(Tensor gradient, str name) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
 _library.impl("refuse_backward", _refuse, "CompositeExplicitAutograd")
 torch.library.register_fake("nibblemoe::refuse_backward", lambda gradient, _: gradient.new_empty(()), lib=_library)

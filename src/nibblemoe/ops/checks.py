@@ -16,12 +16,14 @@ def check_tensors(**arguments: object) -> None:
             raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
 
 
-def check_shape(name: str, value: torch.Tensor, *sizes: int | str) -> None:
+def check_shape(name: str, value: torch.Tensor, *sizes: int | str, dtypes: Sequence[torch.dtype] = ()) -> None:
     """A string stands for any size, and names it in the message."""
     if value.ndim != len(sizes) or any(
         not isinstance(size, str) and size != actual for size, actual in zip(sizes, value.shape, strict=True)
     ):
         raise ValueError(f"{name} must be [{', '.join(map(str, sizes))}], got {tuple(value.shape)}")
+    if dtypes:
+        check_dtype(name, value, dtypes)
 
 
 def check_dtype(name: str, value: torch.Tensor, dtypes: Sequence[torch.dtype]) -> None:

@@ -6,6 +6,7 @@ Inductor would hand a mutating op the wrong part of a buffer: it takes a view's 
 
 import torch
 
+from nibblemoe.ops.autograd import wanting_gradients
 from nibblemoe.ops.checks import check_dtype, check_shape
 
 
@@ -20,7 +21,10 @@ def check_writable(**arguments: torch.Tensor | None) -> None:
 def store(name: str, out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
     check_like(name, out, result, result.shape[-1])
     check_writable(**{name: out})
-    return out.copy_(result)
+    if not wanting_gradients([out]):
+        return out.copy_(result)
+    torch.ops.nibblemoe.overwrite(out, result)
+    return out
 
 
 def check_like(name: str, value: torch.Tensor, x: torch.Tensor, width: int) -> None:
