@@ -24,6 +24,7 @@ def module_of(path):
     return ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__")
 
 
+KERNEL = r'"((?:elementwise|quant|gemm|moe)\.\w+\.\w+)"'  # as `define_kernel` takes one
 MODULES = {module_of(path): path for path in ROOT.rglob("*.py")}
 
 
@@ -39,6 +40,7 @@ def imports_of(module):
             parts = [f"{node.module}.{alias.name}" for alias in node.names if alias.name != "__version__"]
             names += [part if part in MODULES else node.module for part in parts]
     names += [f"nibblemoe.kernels.gpu.{name}" for name in re.findall(r'gpu_kernels\("([\w.]+)"\)', text)]
+    names += [f"nibblemoe.kernels.gpu.{name.rpartition('.')[0]}" for name in re.findall(KERNEL, text)]
     return {name for name in names if name.split(".")[0] == "nibblemoe"}
 
 
@@ -86,7 +88,8 @@ def test_ops_find_their_gpu_kernels():
     pytest.importorskip("triton")
     pattern = r'gpu_kernels\("([\w.]+)"\)(?: if [\w.]+ else \w+\))?(?:\.(\w+))?'
     found = [each for path in (ROOT / "ops").glob("*.py") for each in re.findall(pattern, path.read_text())]
-    assert len(found) > 15
+    found += [name.rpartition(".")[::2] for path in MODULES.values() for name in re.findall(KERNEL, path.read_text())]
+    assert len(found) > 20
     for module, function in found:
         assert hasattr(gpu_kernels(module), function or "__name__")
 

@@ -7,7 +7,7 @@ from nibblemoe.compat.corex_moe_topk_softmax import moe_topk_softmax as topk_sof
 from nibblemoe.compat.errors import check_equal, naming
 from nibblemoe.compat.ix_full_bridge import silu_and_mul
 from nibblemoe.ops import dense, permute
-from nibblemoe.ops.checks import INDICES, check_dtype, check_shape, check_tensors
+from nibblemoe.ops.checks import INDICES, check_shape, check_tensors
 
 __all__ = [
     "fused_moe_forward",
@@ -41,8 +41,7 @@ def group_gemm(inputs: torch.Tensor, weights: torch.Tensor, token_count: torch.T
     check_tensors(weights=weights, token_count=token_count)
     check_shape("weights", weights, "E", "N", "K")
     check_equal("output_n", output_n, weights.shape[1], "the rows of an expert's matrix")
-    check_shape("token_count", token_count, weights.shape[0])
-    check_dtype("token_count", token_count, INDICES)
+    check_shape("token_count", token_count, weights.shape[0], dtypes=INDICES)
     return dense.grouped_matmul(inputs, weights, functional.pad(token_count.cumsum(0), (1, 0)))
 
 

@@ -103,11 +103,9 @@ def _checked(out: torch.Tensor | None, query: torch.Tensor, *arguments: Any) -> 
     for name, value in ("block_tables", tables), ("seq_lens", lengths):
         check_dtype(name, value, INDICES)
     if offsets is not None:
-        check_shape("query_offsets", offsets, tables.shape[0] + 1)
-        check_dtype("query_offsets", offsets, INDICES)
+        check_shape("query_offsets", offsets, tables.shape[0] + 1, dtypes=INDICES)
     if out is not None:
-        check_shape("out", out, *query.shape)
-        check_dtype("out", out, [query.dtype])
+        check_shape("out", out, *query.shape, dtypes=[query.dtype])
     if scale is not None and not 0 < scale < math.inf:
         raise ValueError(f"scale must be positive and finite, got {scale}")
     return Paged(keys, values, tables, lengths, offsets, size**-0.5 if scale is None else scale, left, right)

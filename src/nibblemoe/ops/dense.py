@@ -10,11 +10,10 @@ from nibblemoe.ops.checks import (
     INDICES,
     check_activations,
     check_devices,
-    check_dtype,
     check_shape,
     check_tensors,
 )
-from nibblemoe.ops.library import define, gpu_kernels
+from nibblemoe.ops.library import define_kernel
 from nibblemoe.ops.routing import route
 from nibblemoe.reference import dense as reference
 
@@ -57,15 +56,13 @@ def fused_moe(
     """`dense_experts` on `route(router_logits, top_k, **routing)`: x [T, H] and logits [T, E] to [T, H]."""
     check_tensors(x=x, router_logits=router_logits, gate_up=gate_up, down=down)
     _check_layer(x, gate_up, down)
-    check_shape("router_logits", router_logits, x.shape[0], down.shape[0])
-    check_dtype("router_logits", router_logits, FLOATS)
+    check_shape("router_logits", router_logits, x.shape[0], down.shape[0], dtypes=FLOATS)
     check_devices(x=x, router_logits=router_logits)
     return dense_experts(x, *route(router_logits, top_k, **routing), gate_up, down, activation, limit=limit)
 
 
 def _check_stack(name: str, stack: torch.Tensor, dtype: torch.dtype, *sizes: int | str) -> None:
-    check_shape(name, stack, *sizes)
-    check_dtype(name, stack, (dtype,))
+    check_shape(name, stack, *sizes, dtypes=(dtype,))
     if 0 in stack.shape:
         raise ValueError(f"{name} must not be empty, got {tuple(stack.shape)}")
 
@@ -74,18 +71,9 @@ def _allocate_product(rows: torch.Tensor, weight: torch.Tensor, offsets: torch.T
     check_shape("rows", rows, "M", "K")
     check_activations("rows", rows.dtype, rows.is_cuda)
     _check_stack("weight", weight, rows.dtype, "E", "N", rows.shape[1])
-    check_shape("offsets", offsets, weight.shape[0] + 1)
-    check_dtype("offsets", offsets, INDICES)
+    check_shape("offsets", offsets, weight.shape[0] + 1, dtypes=INDICES)
     check_devices(rows=rows, weight=weight, offsets=offsets)
     return rows.new_empty((rows.shape[0], weight.shape[1]))
-
-
-def _matmul(rows: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-    out = _allocate_product(rows, weight, offsets)
-    if not rows.is_cuda:
-        return reference.grouped_matmul(rows, weight, offsets)
-    gpu_kernels("moe.unquantized").grouped_matmul(rows, weight, offsets, out)
-    return out
 
 
 def _check_layer(x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor) -> None:
@@ -101,31 +89,21 @@ def _allocate_output(
     activation: str, limit: float | None,
 ) -> torch.Tensor:  # fmt: skip
     _check_layer(x, gate_up, down)
-    check_shape("topk_ids", ids, x.shape[0], "k")
-    check_dtype("topk_ids", ids, INDICES)
-    check_shape("topk_weights", weights, *ids.shape)
-    check_dtype("topk_weights", weights, FLOATS)
+    check_shape("topk_ids", ids, x.shape[0], "k", dtypes=INDICES)
+    check_shape("topk_weights", weights, *ids.shape, dtypes=FLOATS)
     check_devices(x=x, topk_ids=ids, topk_weights=weights)
     Activation.checked(activation, limit, None, gated=True)
     return x.new_empty(x.shape)
 
 
-def _experts(
-    x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor,
-    activation: str, limit: float | None,
-) -> torch.Tensor:  # fmt: skip
-    out = _allocate_output(x, ids, weights, gate_up, down, activation, limit)
-    if not x.is_cuda:
-        return reference.dense_experts(x, ids, weights, gate_up, down, activation, limit=limit)
-    function = Activation.checked(activation, limit, None, gated=True)
-    gpu_kernels("moe.unquantized").dense_experts(x, ids, weights, gate_up, down, function.curve, out)
-    return out
+def _experts(*arguments: Any) -> torch.Tensor:
+    return reference.dense_experts(*arguments[:-1], limit=arguments[-1])
 
 
-_matmul_op = define("grouped_matmul(Tensor rows, Tensor weight, Tensor offsets) -> Tensor", _matmul, _allocate_product)
-_experts_op = define(
+_MATMUL = "grouped_matmul(Tensor rows, Tensor weight, Tensor offsets) -> Tensor"
+_EXPERTS = (
     "dense_experts(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor gate_up, Tensor down, str activation, "
-    "float? limit) -> Tensor",
-    _experts,
-    _allocate_output,
+    "float? limit) -> Tensor"
 )
+_matmul_op = define_kernel(_MATMUL, _allocate_product, "moe.unquantized.grouped_matmul", reference.grouped_matmul)
+_experts_op = define_kernel(_EXPERTS, _allocate_output, "moe.unquantized.dense_experts", _experts)

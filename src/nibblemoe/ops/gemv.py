@@ -1,5 +1,7 @@
 """The op `fp4_gemv`: a few rows times NVFP4 weights as block-scaled kernels keep them, with no repacking."""
 
+from typing import Any
+
 import torch
 
 from nibblemoe.formats import NVFP4
@@ -14,7 +16,7 @@ from nibblemoe.ops.checks import (
     check_shape,
     check_tensors,
 )
-from nibblemoe.ops.library import define, gpu_kernels
+from nibblemoe.ops.library import define_kernel
 from nibblemoe.ops.outputs import check_writable
 from nibblemoe.reference import gemv as reference
 
@@ -110,23 +112,16 @@ def _check(
     check_writable(out=out)
 
 
-def _run(
-    x: torch.Tensor, x_scales: torch.Tensor | None, codes: torch.Tensor, scales: torch.Tensor,
-    alphas: torch.Tensor | None, alpha: float, ids: torch.Tensor | None, out: torch.Tensor,
-) -> None:  # fmt: skip
-    _check(x, x_scales, codes, scales, alphas, alpha, ids, out)
+def _twin(x: torch.Tensor, x_scales: Any, codes: torch.Tensor, scales: torch.Tensor, *rest: Any) -> torch.Tensor:
+    alphas, alpha, ids, _ = rest
     factor = alpha if alphas is None else alphas.reshape(-1)
-    if x.is_cuda:
-        gpu_kernels("gemm.swizzled_gemv").gemv(x, x_scales, codes, scales, factor, ids, out)
-    elif ids is None:
-        out.copy_(reference.fp4_gemv(x, codes, scales, factor, x_scales=x_scales))
-    else:
-        out.copy_(reference.grouped_fp4_gemv(x, codes, scales, factor, ids, x_scales=x_scales))
+    if ids is None:
+        return reference.fp4_gemv(x, codes, scales, factor, x_scales=x_scales)
+    return reference.grouped_fp4_gemv(x, codes, scales, factor, ids, x_scales=x_scales)
 
 
-_op = define(
+_SCHEMA = (
     "fp4_gemv(Tensor x, Tensor? x_scales, Tensor codes, Tensor scales, Tensor? alphas, float alpha, Tensor? ids, "
-    "Tensor(a!) out) -> ()",
-    _run,
-    _check,
+    "Tensor(a!) out) -> ()"
 )
+_op = define_kernel(_SCHEMA, _check, "gemm.swizzled_gemv.gemv", _twin)

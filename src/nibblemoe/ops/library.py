@@ -25,7 +25,7 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], backw
     _library.impl(name, run, "CUDA")
     torch.library.register_fake(f"nibblemoe::{name}", fake, lib=_library)
     op = getattr(torch.ops.nibblemoe, name).default
-    written = [index for index, argument in enumerate(torch._C.parse_schema(schema).arguments) if argument.is_write]
+    written = _written(schema)
 
     def call(*arguments: Any) -> Any:
         if not (inputs := wanting_gradients(arguments)):
@@ -33,11 +33,44 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], backw
         if backward is not None:
             return backward.apply(op, *arguments)
         result = op(*(value.detach() if isinstance(value, torch.Tensor) else value for value in arguments))
-        results = result if isinstance(result, tuple) else [result]
-        forbid_backward(f"nibblemoe::{name}", inputs, [*results, *(arguments[index] for index in written)])
+        forbid_backward(f"nibblemoe::{name}", inputs, [*_as_tuple(result), *(arguments[index] for index in written)])
         return result
 
     return call
+
+
+def define_kernel(
+    schema: str, allocate: Callable[..., Any], kernel: str, twin: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Register an op that is a kernel on the GPU and plain PyTorch on the CPU.
+
+    `allocate` checks the arguments and returns the results, unfilled, or None if the op writes to its arguments.
+    `kernel`, a function's path under `kernels.gpu`, takes the arguments and then those results. `twin` takes the
+    arguments and returns the values. If there is nothing to fill, neither is called.
+    """
+    (module, _, function), written = kernel.rpartition("."), _written(schema)
+
+    def run(*arguments: Any) -> Any:
+        results = _as_tuple(result := allocate(*arguments))
+        targets = results or [arguments[index] for index in written]
+        if any(target is not None and target.numel() for target in targets):
+            if arguments[0].is_cuda:
+                getattr(gpu_kernels(module), function)(*arguments, *results)
+            else:
+                for target, values in zip(targets, _as_tuple(twin(*arguments)), strict=True):
+                    if values is not None:
+                        target.copy_(values)
+        return result
+
+    return define(schema, run, allocate)
+
+
+def _written(schema: str) -> list[int]:
+    return [index for index, argument in enumerate(torch._C.parse_schema(schema).arguments) if argument.is_write]
+
+
+def _as_tuple(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else () if result is None else (result,)
 
 
 @cache

@@ -3,7 +3,7 @@
 import torch
 
 from nibblemoe.ops.checks import FLOATS, INDICES, check_devices, check_dtype, check_shape, check_tensors
-from nibblemoe.ops.library import define, gpu_kernels
+from nibblemoe.ops.library import define_kernel
 from nibblemoe.reference import permute as reference
 from nibblemoe.reference.permute import ExpertOrder
 
@@ -39,56 +39,26 @@ def _allocate_order(ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, ...]
     return tuple(ids.new_empty(shape, dtype=torch.int32) for shape in (ids.shape, ids.numel(), experts, experts + 1))
 
 
-def _sort(ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, ...]:
-    order = _allocate_order(ids, experts)
-    if not ids.is_cuda:
-        return tuple(reference.sort_by_expert(ids, experts))
-    gpu_kernels("moe.permute").sort_by_expert(ids, *order)
-    return order
-
-
 def _allocate_expanded(x: torch.Tensor, row_to_pair: torch.Tensor, top_k: int) -> torch.Tensor:
-    check_shape("x", x, "T", "H")
-    check_dtype("x", x, FLOATS)
-    check_shape("row_to_pair", row_to_pair, "M")
-    check_dtype("row_to_pair", row_to_pair, INDICES)
+    check_shape("x", x, "T", "H", dtypes=FLOATS)
+    check_shape("row_to_pair", row_to_pair, "M", dtypes=INDICES)
     check_devices(x=x, row_to_pair=row_to_pair)
     if top_k < 1:
         raise ValueError(f"top_k must be at least 1, got {top_k}")
     return x.new_empty((row_to_pair.shape[0], x.shape[1]))
 
 
-def _expand(x: torch.Tensor, row_to_pair: torch.Tensor, top_k: int) -> torch.Tensor:
-    out = _allocate_expanded(x, row_to_pair, top_k)
-    if not x.is_cuda:
-        return out.copy_(reference.expand(x, row_to_pair, top_k))
-    gpu_kernels("moe.permute").expand(x, row_to_pair, top_k, out)
-    return out
-
-
 def _allocate_combined(rows: torch.Tensor, pair_to_row: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    check_shape("rows", rows, "M", "H")
-    check_dtype("rows", rows, FLOATS)
-    check_shape("pair_to_row", pair_to_row, "T", "k")
-    check_dtype("pair_to_row", pair_to_row, INDICES)
-    check_shape("topk_weights", weights, *pair_to_row.shape)
-    check_dtype("topk_weights", weights, FLOATS)
+    check_shape("rows", rows, "M", "H", dtypes=FLOATS)
+    check_shape("pair_to_row", pair_to_row, "T", "k", dtypes=INDICES)
+    check_shape("topk_weights", weights, *pair_to_row.shape, dtypes=FLOATS)
     check_devices(rows=rows, pair_to_row=pair_to_row, topk_weights=weights)
     return rows.new_empty((pair_to_row.shape[0], rows.shape[1]))
 
 
-def _combine(rows: torch.Tensor, pair_to_row: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    out = _allocate_combined(rows, pair_to_row, weights)
-    if not rows.is_cuda:
-        return out.copy_(reference.combine(rows, pair_to_row, weights))
-    gpu_kernels("moe.permute").combine(rows, pair_to_row, weights, out)
-    return out
-
-
-_sort_op = define(
-    "sort_by_expert(Tensor topk_ids, int num_experts) -> (Tensor, Tensor, Tensor, Tensor)", _sort, _allocate_order
-)
-_expand_op = define("expand(Tensor x, Tensor row_to_pair, int top_k) -> Tensor", _expand, _allocate_expanded)
-_combine_op = define(
-    "combine(Tensor rows, Tensor pair_to_row, Tensor topk_weights) -> Tensor", _combine, _allocate_combined
-)
+_SORT = "sort_by_expert(Tensor topk_ids, int num_experts) -> (Tensor, Tensor, Tensor, Tensor)"
+_EXPAND = "expand(Tensor x, Tensor row_to_pair, int top_k) -> Tensor"
+_COMBINE = "combine(Tensor rows, Tensor pair_to_row, Tensor topk_weights) -> Tensor"
+_sort_op = define_kernel(_SORT, _allocate_order, "moe.permute.sort_by_expert", reference.sort_by_expert)
+_expand_op = define_kernel(_EXPAND, _allocate_expanded, "moe.permute.expand", reference.expand)
+_combine_op = define_kernel(_COMBINE, _allocate_combined, "moe.permute.combine", reference.combine)

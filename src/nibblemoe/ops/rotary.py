@@ -1,9 +1,11 @@
 """The op `rope`, and `rope_inplace`."""
 
+from typing import Any
+
 import torch
 
 from nibblemoe.ops.checks import FLOATS, INDICES, check_devices, check_dtype, check_shape, check_tensors
-from nibblemoe.ops.library import define, gpu_kernels
+from nibblemoe.ops.library import define_kernel
 from nibblemoe.ops.outputs import check_writable, store
 from nibblemoe.reference import rotary as reference
 
@@ -46,56 +48,29 @@ def _check(q: torch.Tensor, k: torch.Tensor | None, positions: torch.Tensor, cos
     check_dtype("positions", positions, INDICES)
     for name, value, dtypes in ("q", q, FLOATS), ("k", k, (q.dtype,)):
         if value is not None:
-            check_shape(name, value, *positions.shape, "heads", "D")
-            check_dtype(name, value, dtypes)
+            check_shape(name, value, *positions.shape, "heads", "D", dtypes=dtypes)
             if value.shape[-1] < cos_sin.shape[1]:
                 raise ValueError(f"{name} must have heads of at least R = {cos_sin.shape[1]}, got {value.shape[-1]}")
     check_devices(q=q, k=k, positions=positions, cos_sin=cos_sin)
 
 
-def _fill(
-    q: torch.Tensor, k: torch.Tensor | None, q_out: torch.Tensor, k_out: torch.Tensor | None,
-    positions: torch.Tensor, cos_sin: torch.Tensor, interleaved: bool, at_end: bool, inverse: bool,
-) -> None:  # fmt: skip
-    if q.is_cuda:
-        gpu_kernels("elementwise.rotary").rope(q, k, q_out, k_out, positions, cos_sin, interleaved, at_end, inverse)
-        return
-    turned = reference.rope(q, k, positions, cos_sin, interleaved=interleaved, at_end=at_end, inverse=inverse)
-    for out, value in zip((q_out, k_out), turned, strict=True):
-        if out is not None and value is not None:
-            out.copy_(value)
-
-
-def _allocate(
-    q: torch.Tensor, k: torch.Tensor | None, positions: torch.Tensor, cos_sin: torch.Tensor, *style: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _allocate(q: torch.Tensor, k: torch.Tensor | None, *rest: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """An op cannot return None, so an empty tensor stands for a missing k."""
-    _check(q, k, positions, cos_sin)
+    _check(q, k, *rest[:2])
     return q.new_empty(q.shape), q.new_empty(0 if k is None else k.shape)
 
 
-def _run(
-    q: torch.Tensor, k: torch.Tensor | None, positions: torch.Tensor, cos_sin: torch.Tensor, *style: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    q_out, k_out = _allocate(q, k, positions, cos_sin)
-    _fill(q, k, q_out, None if k is None else k_out, positions, cos_sin, *style)
-    return q_out, k_out
-
-
-def _check_inplace(
-    q: torch.Tensor, k: torch.Tensor | None, positions: torch.Tensor, cos_sin: torch.Tensor, *style: bool
-) -> None:
-    _check(q, k, positions, cos_sin)
+def _check_inplace(q: torch.Tensor, k: torch.Tensor | None, *rest: Any) -> None:
+    _check(q, k, *rest[:2])
     check_writable(q=q, k=k)
 
 
-def _run_inplace(
-    q: torch.Tensor, k: torch.Tensor | None, positions: torch.Tensor, cos_sin: torch.Tensor, *style: bool
-) -> None:
-    _check_inplace(q, k, positions, cos_sin)
-    _fill(q, k, q, k, positions, cos_sin, *style)
+def _twin(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+    q, k, positions, cos_sin, interleaved, at_end, inverse = arguments
+    return reference.rope(q, k, positions, cos_sin, interleaved=interleaved, at_end=at_end, inverse=inverse)
 
 
 _REST = "Tensor positions, Tensor cos_sin, bool interleaved, bool at_end, bool inverse"
-_op = define(f"rope(Tensor q, Tensor? k, {_REST}) -> (Tensor, Tensor)", _run, _allocate)
-_inplace_op = define(f"rope_inplace(Tensor(a!) q, Tensor(b!)? k, {_REST}) -> ()", _run_inplace, _check_inplace)
+_rope = "elementwise.rotary.rope", _twin
+_op = define_kernel(f"rope(Tensor q, Tensor? k, {_REST}) -> (Tensor, Tensor)", _allocate, *_rope)
+_inplace_op = define_kernel(f"rope_inplace(Tensor(a!) q, Tensor(b!)? k, {_REST}) -> ()", _check_inplace, *_rope)

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from nibblemoe.ops.checks import FLOATS, INDICES, check_devices, check_dtype, check_shape, check_tensors
-from nibblemoe.ops.library import define, gpu_kernels
+from nibblemoe.ops.checks import FLOATS, INDICES, check_devices, check_shape, check_tensors
+from nibblemoe.ops.library import define_kernel
 from nibblemoe.reference import routing as reference
 from nibblemoe.reference.routing import SCORINGS, Routing
 
@@ -38,16 +38,13 @@ def route(
 def _allocate(
     logits: torch.Tensor, bias: torch.Tensor | None, ids: torch.Tensor | None, top_k: int, *rule: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    check_shape("logits", logits, "T", "E")
-    check_dtype("logits", logits, FLOATS)
+    check_shape("logits", logits, "T", "E", dtypes=FLOATS)
     check_devices(logits=logits, bias=bias, ids=ids)
     tokens, experts = logits.shape
     if bias is not None:
-        check_shape("bias", bias, experts)
-        check_dtype("bias", bias, FLOATS)
+        check_shape("bias", bias, experts, dtypes=FLOATS)
     if ids is not None:
-        check_shape("ids", ids, tokens, top_k)
-        check_dtype("ids", ids, INDICES)
+        check_shape("ids", ids, tokens, top_k, dtypes=INDICES)
     _check_rule(experts, top_k, *rule)
     return logits.new_empty((tokens, top_k), dtype=torch.int32), logits.new_empty((tokens, top_k), dtype=torch.float32)
 
@@ -69,25 +66,13 @@ def _check_rule(
         raise ValueError(f"scale must be a finite number, got {scale}")
 
 
-def _run(
-    logits: torch.Tensor, bias: torch.Tensor | None, ids: torch.Tensor | None, top_k: int,
-    scoring: str, renormalize: bool, groups: int, top_groups: int, scale: float,
-) -> tuple[torch.Tensor, ...]:  # fmt: skip
-    rule = scoring, renormalize, groups, top_groups, scale
-    out = _allocate(logits, bias, ids, top_k, *rule)
-    if logits.is_cuda:
-        gpu_kernels("moe.routing").route(logits, bias, ids, *out, *rule)
-        return out
-    chosen = reference.route(
-        logits, top_k, scoring=scoring, renormalize=renormalize, bias=bias,
-        groups=groups, top_groups=top_groups, scale=scale, ids=ids,
-    )  # fmt: skip
-    return tuple(tensor.copy_(value) for tensor, value in zip(out, chosen, strict=True))
+def _route(logits: torch.Tensor, bias: Any, ids: Any, top_k: int, *rule: Any) -> Routing:
+    keywords = dict(zip(("scoring", "renormalize", "groups", "top_groups", "scale"), rule, strict=True))
+    return reference.route(logits, top_k, bias=bias, ids=ids, **keywords)
 
 
-_op = define(
+_SCHEMA = (
     "route(Tensor logits, Tensor? bias, Tensor? ids, int top_k, str scoring, bool renormalize, int groups, "
-    "int top_groups, float scale) -> (Tensor, Tensor)",
-    _run,
-    _allocate,
+    "int top_groups, float scale) -> (Tensor, Tensor)"
 )
+_op = define_kernel(_SCHEMA, _allocate, "moe.routing.route", _route)

@@ -5,7 +5,7 @@ import torch
 from nibblemoe.formats.spec import FORMATS
 from nibblemoe.formats.swizzle import assembled_rows, padded_columns, swizzled_bytes
 from nibblemoe.ops.checks import INDICES, as_bytes, check_devices, check_dtype, check_shape, check_tensors
-from nibblemoe.ops.library import define, gpu_kernels
+from nibblemoe.ops.library import define_kernel
 from nibblemoe.reference import scales as reference
 
 MAX_EXPERTS = 4096
@@ -44,14 +44,6 @@ def _allocate_swizzled(scales: torch.Tensor) -> torch.Tensor:
     return scales.new_empty((*scales.shape[:-2], swizzled_bytes(*scales.shape[-2:])))
 
 
-def _swizzle(scales: torch.Tensor) -> torch.Tensor:
-    out = _allocate_swizzled(scales)
-    if not scales.is_cuda or not out.numel():
-        return out.copy_(reference.swizzle_scales(scales))
-    gpu_kernels("quant.swizzle").swizzle(scales, out)
-    return out
-
-
 def _allocate_plain(swizzled: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
     if rows < 0 or columns < 0:
         raise ValueError(f"rows and columns must be at least 0, got {rows} and {columns}")
@@ -59,14 +51,6 @@ def _allocate_plain(swizzled: torch.Tensor, rows: int, columns: int) -> torch.Te
         size = swizzled_bytes(rows, columns)
         raise ValueError(f"swizzled must be [..., {size}] for {rows} x {columns} scales, got {tuple(swizzled.shape)}")
     return swizzled.new_empty((*swizzled.shape[:-1], rows, columns))
-
-
-def _unswizzle(swizzled: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
-    out = _allocate_plain(swizzled, rows, columns)
-    if not swizzled.is_cuda or not out.numel():
-        return out.copy_(reference.unswizzle_scales(swizzled, rows, columns))
-    gpu_kernels("quant.swizzle").unswizzle(swizzled, out)
-    return out
 
 
 def _allocate_assembled(scales: torch.Tensor, offsets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -79,18 +63,9 @@ def _allocate_assembled(scales: torch.Tensor, offsets: torch.Tensor) -> tuple[to
     return scales.new_empty(shape), offsets.new_empty(offsets.shape, dtype=torch.int32)
 
 
-def _assemble(scales: torch.Tensor, offsets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    out, starts = _allocate_assembled(scales, offsets)
-    if not scales.is_cuda:
-        return reference.assemble_scales(scales, offsets)
-    gpu_kernels("quant.swizzle").assemble(scales, offsets, out, starts)
-    return out, starts
-
-
-_swizzle_op = define("swizzle_scales(Tensor scales) -> Tensor", _swizzle, _allocate_swizzled)
-_unswizzle_op = define(
-    "unswizzle_scales(Tensor swizzled, SymInt rows, SymInt columns) -> Tensor", _unswizzle, _allocate_plain
-)
-_assemble_op = define(
-    "assemble_scales(Tensor scales, Tensor offsets) -> (Tensor, Tensor)", _assemble, _allocate_assembled
-)
+_SWIZZLE = "swizzle_scales(Tensor scales) -> Tensor"
+_UNSWIZZLE = "unswizzle_scales(Tensor swizzled, SymInt rows, SymInt columns) -> Tensor"
+_ASSEMBLE = "assemble_scales(Tensor scales, Tensor offsets) -> (Tensor, Tensor)"
+_swizzle_op = define_kernel(_SWIZZLE, _allocate_swizzled, "quant.swizzle.swizzle", reference.swizzle_scales)
+_unswizzle_op = define_kernel(_UNSWIZZLE, _allocate_plain, "quant.swizzle.unswizzle", reference.unswizzle_scales)
+_assemble_op = define_kernel(_ASSEMBLE, _allocate_assembled, "quant.swizzle.assemble", reference.assemble_scales)

@@ -4,7 +4,7 @@ import torch
 
 from nibblemoe.formats.activation import Activation
 from nibblemoe.ops.checks import FLOATS, check_dtype, check_tensors
-from nibblemoe.ops.library import define, gpu_kernels
+from nibblemoe.ops.library import define_kernel
 from nibblemoe.ops.outputs import check_like, check_writable, store
 from nibblemoe.reference import swiglu as reference
 
@@ -39,22 +39,10 @@ def _allocate(x: torch.Tensor, limit: float | None) -> torch.Tensor:
     return x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
 
 
-def _fill(x: torch.Tensor, limit: float | None, out: torch.Tensor) -> None:
-    if x.is_cuda:
-        gpu_kernels("elementwise.swiglu").silu_and_mul(x, limit, out)
-    else:
-        out.copy_(reference.silu_and_mul(x, limit=limit))
+def _twin(x: torch.Tensor, limit: float | None, *_: torch.Tensor) -> torch.Tensor:
+    return reference.silu_and_mul(x, limit=limit)
 
 
-def _run(x: torch.Tensor, limit: float | None) -> torch.Tensor:
-    _fill(x, limit, out := _allocate(x, limit))
-    return out
-
-
-def _run_into(x: torch.Tensor, limit: float | None, out: torch.Tensor) -> None:
-    _check(x, limit, out)
-    _fill(x, limit, out)
-
-
-_op = define("silu_and_mul(Tensor x, float? limit) -> Tensor", _run, _allocate)
-_into_op = define("silu_and_mul_into(Tensor x, float? limit, Tensor(a!) out) -> ()", _run_into, _check)
+_KERNEL = "elementwise.swiglu.silu_and_mul"
+_op = define_kernel("silu_and_mul(Tensor x, float? limit) -> Tensor", _allocate, _KERNEL, _twin)
+_into_op = define_kernel("silu_and_mul_into(Tensor x, float? limit, Tensor(a!) out) -> ()", _check, _KERNEL, _twin)

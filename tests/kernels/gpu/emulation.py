@@ -1,6 +1,5 @@
 """The block-scaled kernels without their hardware: on an older GPU, or in Triton's interpreter on the CPU."""
 
-from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
@@ -77,8 +76,6 @@ class Interpreter:
 def interpret(monkeypatch):
     """Send CPU layers through the GPU's schedule. The sort is Gluon, which the interpreter cannot run."""
     monkeypatch.setattr("nibblemoe.layers.store.layout_for", BlockScaledLayout)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: -1)
-    monkeypatch.setattr(torch.cuda, "device", nullcontext)
     for name, module in ("experts", experts), ("linear", linear):
         monkeypatch.setattr(module, "launcher", lambda index: Interpreter())
         monkeypatch.setattr(f"nibblemoe.ops.{name}.cpu", module)

@@ -7,7 +7,7 @@ import torch
 from nibblemoe.compat.errors import check_equal, naming
 from nibblemoe.formats import NVFP4
 from nibblemoe.formats.swizzle import padded_columns
-from nibblemoe.ops.checks import check_devices, check_dtype, check_shape, check_tensors
+from nibblemoe.ops.checks import check_devices, check_shape, check_tensors
 from nibblemoe.ops.quantize import quantize_fp4
 from nibblemoe.ops.scales import swizzle_scales
 
@@ -66,7 +66,6 @@ def assemble_scales_2d_side(raw_scales: Sequence[torch.Tensor]) -> torch.Tensor:
     check_shape("raw_scales[0]", raw_scales[0], "M", "C")
     columns = raw_scales[0].shape[1]
     for name, part in parts.items():
-        check_shape(name, part, "M", columns)
-        check_dtype(name, part, [NVFP4.scale_dtype])
+        check_shape(name, part, "M", columns, dtypes=[NVFP4.scale_dtype])
     joined = torch.cat([swizzle_scales(part).view(torch.uint8) for part in raw_scales])
     return joined.view(-1, padded_columns(columns)).view(NVFP4.scale_dtype)

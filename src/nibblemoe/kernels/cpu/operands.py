@@ -4,24 +4,16 @@ import numpy as np
 
 from nibblemoe.formats import NVFP4
 from nibblemoe.formats.rounding import CODE_MAX, E4M3_MAX, E4M3_MIN, E8M0_MAX_BYTE
+from nibblemoe.kernels.cpu import jobs
 from nibblemoe.kernels.cpu.jit import as_words, at, inner, take_task
-from nibblemoe.kernels.cpu.jobs import (
-    FP4,
-    FP8_FROM_BFLOAT16,
-    SMALLEST_BFLOAT16_OPERAND,
-    Floats,
-    Pairing,
-    Rounding,
-    Survey,
-)
 from nibblemoe.kernels.layouts.strips import STRIP_ROWS, WORD_CODES
 
 _NVFP4_BLOCK = NVFP4.block
 _INF, _NAN = 0xFF << 23, 0x1FF << 22
-_SMALLEST_BITS = int(np.float32(SMALLEST_BFLOAT16_OPERAND).view(np.int32)) >> 16
+_SMALLEST_BITS = int(np.float32(jobs.SMALLEST_BFLOAT16_OPERAND).view(np.int32)) >> 16
 
 
-def pair_up(address: list[Pairing]) -> int:
+def pair_up(address: list[jobs.Pairing]) -> int:
     """Put column i + 4 of each word after column i. Returns 0 if a value is too small for the bfloat16 instruction."""
     job, tiny = address[0], 0
     for start in range(0, job.size, WORD_CODES):
@@ -32,7 +24,7 @@ def pair_up(address: list[Pairing]) -> int:
     return 1 - tiny
 
 
-def survey(thread: int, end: int, address: list[Survey]) -> None:
+def survey(thread: int, end: int, address: list[jobs.Survey]) -> None:
     """The FP8 unit of each run's matrices, from the largest scale of a block that is not all zeros."""
     job = address[0]
     size_bits = 0x7F if job.block == _NVFP4_BLOCK else 0xFF
@@ -52,7 +44,7 @@ def survey(thread: int, end: int, address: list[Survey]) -> None:
         job.units[task] = job.byte_units[largest]
 
 
-def round_rows(thread: int, end: int, address: list[Rounding]) -> None:
+def round_rows(thread: int, end: int, address: list[jobs.Rounding]) -> None:
     job = address[0]
     while True:
         run = take_task(address)
@@ -65,10 +57,10 @@ def round_rows(thread: int, end: int, address: list[Rounding]) -> None:
             weight = job.pair_weights[pair] if job.weigh_inputs else np.float32(1)
             for i in range(job.columns):
                 row[i] = source[i] * weight
-            if job.to == FP8_FROM_BFLOAT16:
+            if job.to == jobs.FP8_FROM_BFLOAT16:
                 for i in range(job.columns):
                     row[i] = _value(bfloat16_bits(row[i]))
-            if job.to == FP4:
+            if job.to == jobs.FP4:
                 scales = at(job.input_scales, expert * job.matrices)
                 _to_fp4(row, job.columns, job.block, max(scales[0], scales[job.matrices - 1]))
             else:
@@ -83,7 +75,7 @@ def bfloat16_bits(value: np.float32) -> int:
 
 
 @inner
-def _to_fp8(row: Floats, size: int) -> None:
+def _to_fp8(row: jobs.Floats, size: int) -> None:
     """Under the power of two that puts the largest magnitude in [128, 256)."""
     scale = _value(max(_largest_bits(row, size) >> 23, 16) - 7 << 23)
     for i in range(size):
@@ -91,7 +83,7 @@ def _to_fp8(row: Floats, size: int) -> None:
 
 
 @inner
-def _to_fp4(row: Floats, size: int, block: int, scale: np.float32) -> None:
+def _to_fp4(row: jobs.Floats, size: int, block: int, scale: np.float32) -> None:
     """As `formats.rounding` does it. A scale of 0 gives the row its own. A block that holds NaN or inf becomes NaN."""
     if scale == 0:
         scale = _one_if_zero(_value(_largest_bits(row, size)) / np.float32(CODE_MAX * E4M3_MAX))
@@ -117,7 +109,7 @@ def _nearest(value: np.float32, mantissa_bits: int, least_exponent: int) -> np.f
 
 
 @inner
-def _largest_bits(row: Floats, size: int) -> int:
+def _largest_bits(row: jobs.Floats, size: int) -> int:
     """Of the largest magnitude. NaN counts as larger than inf."""
     largest = np.int32(0)
     for i in range(size):

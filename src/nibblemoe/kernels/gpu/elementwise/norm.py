@@ -1,5 +1,7 @@
 """out = rms_norm(x + residual) and total = x + residual, where the residual is optional and outputs may be inputs."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -71,9 +73,9 @@ def schedule(
     return [Launch(rms_norm_kernel, (-(-rows // together), 1, 1), warps, arguments, constants, unaligned, last=True)]
 
 
-def rms_norm(
-    x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, eps: float,
-    out: torch.Tensor, total: torch.Tensor | None,
-) -> None:  # fmt: skip
-    if x.numel():
-        run_on_rows(schedule, (x, residual), (out, total), weight.contiguous(), eps)
+def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float, out: torch.Tensor) -> None:
+    run_on_rows(schedule, (x, None), (out, None), weight.contiguous(), eps)
+
+
+def fused_add_rms_norm(x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor, eps: float, *out: Any) -> None:
+    run_on_rows(schedule, (x, residual), out or (x, residual), gain.contiguous(), eps)

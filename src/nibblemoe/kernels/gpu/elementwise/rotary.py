@@ -1,6 +1,7 @@
 """Rotary position embedding of q and k in one launch. A program turns a few heads of one token."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -124,9 +125,7 @@ def schedule(
     return [Launch(rope_kernel, grid, WARPS, arguments, (*sides, unit), (*unaligned, "positions"), last=True)]
 
 
-def rope(
-    q: torch.Tensor, k: torch.Tensor | None, q_out: torch.Tensor, k_out: torch.Tensor | None,
-    positions: torch.Tensor, cos_sin: torch.Tensor, *style: bool,
-) -> None:  # fmt: skip
-    if q.numel() or (k is not None and k.numel()):
-        run_on_rows(schedule, (q, k), (q_out, k_out), positions.contiguous(), as_rows(cos_sin), *style, kept=2)
+def rope(q: torch.Tensor, k: torch.Tensor | None, positions: torch.Tensor, cos_sin: torch.Tensor, *rest: Any) -> None:
+    style, (q_out, k_out) = rest[:3], rest[3:] or (q, k)
+    outputs = q_out, None if k is None else k_out
+    run_on_rows(schedule, (q, k), outputs, positions.contiguous(), as_rows(cos_sin), *style, kept=2)

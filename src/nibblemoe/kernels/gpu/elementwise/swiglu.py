@@ -37,5 +37,4 @@ def schedule(gpu: Gpu, x: torch.Tensor, out: torch.Tensor, limit: float | None) 
 
 
 def silu_and_mul(x: torch.Tensor, limit: float | None, out: torch.Tensor) -> None:
-    if out.numel():
-        run_on_rows(schedule, (x,), (out,), limit)
+    run_on_rows(schedule, (x,), (out,), limit)

@@ -4,8 +4,6 @@ few tokens    one streaming launch, after one that rounds x for w4a4
 more          a launch that lays x out and lists its tiles, then the large-batch GEMM
 """
 
-from collections.abc import Iterator
-
 import torch
 
 from nibblemoe.kernels.gpu.gemm import gemv
@@ -21,26 +19,16 @@ from nibblemoe.kernels.tuning.plans import GemvConfig, Tiled
 
 def run_linear(layer: LinearSpec, x: torch.Tensor, packed: Packed) -> torch.Tensor:
     """[T, G, K] to [T, G, N], contiguous."""
-    index = x.get_device()
-    if index != torch.cuda.current_device():
-        with torch.cuda.device(index):
-            return run_linear(layer, x, packed)
-    device, out = launcher(index), x.new_empty((len(x), layer.groups, layer.rows))
-    for rows, target in _parts(layer, aligned(x), out):
+    device, out = launcher(x.get_device()), x.new_empty((len(x), layer.groups, layer.rows))
+    x, most = aligned(x), tuning.linear_tokens_at_once(layer)
+    for first in range(0, len(x), most):
+        rows, target = (x, out) if len(x) <= most else (x[first : first + most], out[first : first + most])
         plan = tuning.linear(layer, len(rows), device.gpu, x.dtype == torch.float16)
         listed, result = launches(device.gpu, layer, rows, packed, target, plan)
         device.run(listed)
         if result is not target:
             target.copy_(result)
     return out
-
-
-def _parts(layer: LinearSpec, x: torch.Tensor, out: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    most = tuning.linear_tokens_at_once(layer)
-    if len(x) > most:
-        yield from zip(x.split(most), out.split(most), strict=True)
-    elif len(x):
-        yield x, out
 
 
 def launches(

@@ -182,10 +182,9 @@ def swizzled_gemv_kernel(
 
 def gemv(
     x: torch.Tensor, x_scales: torch.Tensor | None, codes: torch.Tensor, scales: torch.Tensor,
-    alpha: torch.Tensor | float, ids: torch.Tensor | None, out: torch.Tensor,
+    alphas: torch.Tensor | None, number: float, ids: torch.Tensor | None, out: torch.Tensor,
 ) -> None:  # fmt: skip
-    if not out.numel():
-        return
+    alpha = number if alphas is None else alphas.reshape(-1)
     if ids is None:
         codes, scales = codes[None], scales[None]
     rows = (contiguous(x), None) if x_scales is None else (_words(contiguous(x)), _words(contiguous(x_scales)))

@@ -1,6 +1,7 @@
 """A layer on the GPU: choose the plan, cut the batch into parts, and run each part's launches."""
 
 from collections.abc import Iterable, Iterator
+from itertools import product
 
 import torch
 
@@ -15,12 +16,7 @@ from nibblemoe.kernels.tuning.plans import Plan
 def run_experts(
     layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed, down: Packed
 ) -> torch.Tensor:
-    index = x.get_device()
-    if index != torch.cuda.current_device():
-        with torch.cuda.device(index):
-            return run_experts(layer, x, ids, weights, up, down)
-    out = x.new_empty(x.shape)
-    device = launcher(index)
+    device, out = launcher(x.get_device()), x.new_empty(x.shape)
     for part in _parts(device.gpu, Call(layer, x, ids, weights, up, down, out)):
         device.run(part.launches)
         del part  # so that the next part reuses its scratch memory
@@ -31,16 +27,14 @@ def activations(
     layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed, down: Packed
 ) -> torch.Tensor:
     """For checks: what a call that rounds its GEMMs' inputs holds between them, [T, k, I], before rounding."""
-    found = [x.new_empty((0, layer.inner), dtype=torch.bfloat16)]
-    with torch.cuda.device(x.device):
-        device = launcher(x.get_device())
-        for part in _parts(device.gpu, Call(layer, x, ids, weights, up, down, x.new_empty(x.shape))):
-            assert part.pair_to_row is not None
-            device.run(part.launches)
-            stored = part.activations[part.pair_to_row].where(part.pair_to_row[:, None] >= 0, 0)
-            if part.permuted:
-                stored = stored.view(len(stored), -1, 8, 4, 2).transpose(2, 3).flatten(1)
-            found.append(stored[:, : layer.inner])
+    device, found = launcher(x.get_device()), [x.new_empty((0, layer.inner), dtype=torch.bfloat16)]
+    for part in _parts(device.gpu, Call(layer, x, ids, weights, up, down, x.new_empty(x.shape))):
+        assert part.pair_to_row is not None
+        device.run(part.launches)
+        stored = part.activations[part.pair_to_row].where(part.pair_to_row[:, None] >= 0, 0)
+        if part.permuted:
+            stored = stored.view(len(stored), -1, 8, 4, 2).transpose(2, 3).flatten(1)
+        found.append(stored[:, : layer.inner])
     return torch.cat(found).unflatten(0, ids.shape)
 
 
@@ -60,17 +54,9 @@ def _parts(gpu: Gpu, call: Call) -> Iterator[Schedule]:
 def warm_up(
     layer: LayerSpec, up: Packed, down: Packed, max_tokens: int, top_ks: Iterable[int], dtype: torch.dtype
 ) -> None:
-    with torch.cuda.device(up.weights.device):
-        device = launcher(up.weights.get_device())
-        device.prepare(
-            launch
-            for top_k in top_ks
-            for ids_dtype in (torch.int32, torch.int64)
-            for weights_dtype in (torch.float32, dtype)
-            for launch in possible_launches(
-                layer, up, down, max_tokens, top_k, (dtype, ids_dtype, weights_dtype), device.gpu
-            )
-        )
+    device = launcher(up.weights.get_device())
+    cases = product(top_ks, product([dtype], (torch.int32, torch.int64), (torch.float32, dtype)))
+    device.prepare(each for case in cases for each in possible_launches(layer, up, down, max_tokens, *case, device.gpu))
 
 
 def possible_launches(

@@ -122,15 +122,13 @@ def schedule_combine(
     return [Launch(combine_rows, grid, WARPS, arguments, constants, (*unaligned, "pair_to_row"), last=True)]
 
 
-def sort_by_expert(ids: torch.Tensor, *order: torch.Tensor) -> None:
+def sort_by_expert(ids: torch.Tensor, experts: int, *order: torch.Tensor) -> None:
     launch.run(schedule_sort, ids.contiguous(), *order)
 
 
 def expand(x: torch.Tensor, row_to_pair: torch.Tensor, top_k: int, out: torch.Tensor) -> None:
-    if out.numel():
-        launch.run(schedule_expand, as_rows(x), row_to_pair.contiguous(), top_k, out)
+    launch.run(schedule_expand, as_rows(x), row_to_pair.contiguous(), top_k, out)
 
 
 def combine(rows: torch.Tensor, pair_to_row: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
-    if out.numel():
-        launch.run(schedule_combine, as_rows(rows), pair_to_row.contiguous(), weights.contiguous(), out)
+    launch.run(schedule_combine, as_rows(rows), pair_to_row.contiguous(), weights.contiguous(), out)

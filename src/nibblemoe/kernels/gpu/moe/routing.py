@@ -137,7 +137,7 @@ def schedule(
     return [Launch(route_kernel, (len(logits), 1, 1), warps, arguments, (rule,), ("logits", "bias"), last=True)]
 
 
-def route(logits: torch.Tensor, bias: torch.Tensor | None, ids: torch.Tensor | None, *arguments: object) -> None:
-    if len(logits):
-        bias, ids = (None if each is None else each.contiguous() for each in (bias, ids))
-        launch.run(schedule, as_rows(logits), bias, ids, *arguments)
+def route(logits: torch.Tensor, bias: torch.Tensor | None, ids: torch.Tensor | None, top_k: int, *rest: object) -> None:
+    *rule, topk_ids, topk_weights = rest
+    bias, ids = (None if each is None else each.contiguous() for each in (bias, ids))
+    launch.run(schedule, as_rows(logits), bias, ids, topk_ids, topk_weights, *rule)

@@ -9,7 +9,7 @@ scaled into range, row by row.
 
 import torch
 
-from nibblemoe.formats.activation import Curve
+from nibblemoe.formats.activation import Activation, Curve
 from nibblemoe.kernels.gpu.gemm.unquantized import Matrices, grouped_gemm, list_tiles, rescale_to_fp16
 from nibblemoe.kernels.gpu.moe.permute import COLUMNS, WARPS, schedule_combine, schedule_sort
 from nibblemoe.kernels.gpu.runtime import launch
@@ -80,18 +80,18 @@ def schedule_experts(
 
 
 def grouped_matmul(rows: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor, out: torch.Tensor) -> None:
-    if len(rows):
-        launch.run(schedule_matmul, as_rows(rows), weight, offsets.contiguous(), out)
+    launch.run(schedule_matmul, as_rows(rows), weight, offsets.contiguous(), out)
 
 
 def dense_experts(
     x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor,
-    activation: Curve, out: torch.Tensor,
+    name: str, limit: float | None, out: torch.Tensor,
 ) -> None:  # fmt: skip
     if not ids.numel():
         out.zero_()
         return
     x, ids, weights = as_rows(x), ids.contiguous(), weights.contiguous()
+    activation = Activation.checked(name, limit, None, gated=True).curve
     step = -(-PAIRS_AT_ONCE // (8 * ids.shape[1])) * 8  # so that every part of `out` is aligned
     for first in range(0, len(x), step):
         part = slice(first, first + step)

@@ -69,7 +69,7 @@ def swizzle(plain: torch.Tensor, out: torch.Tensor) -> None:
     run(swizzle_launches, contiguous(plain), out, False)
 
 
-def unswizzle(swizzled: torch.Tensor, out: torch.Tensor) -> None:
+def unswizzle(swizzled: torch.Tensor, rows: int, columns: int, out: torch.Tensor) -> None:
     run(swizzle_launches, out, contiguous(swizzled), True)
 
 

@@ -104,7 +104,7 @@ def _spills(binary: Any) -> bool:
 
 
 class Launcher:
-    """The binaries loaded on one GPU, which must be the current device whenever a method is called."""
+    """The binaries loaded on one GPU."""
 
     def __init__(self, index: int):
         self.index, self.gpu = index, gpu_of(torch.device("cuda", index))
@@ -127,13 +127,13 @@ class Launcher:
         return binary
 
     def run(self, launches: list[Launch]) -> None:
-        try:
-            binaries = [self.binaries[launch.variant()] for launch in launches]
-        except KeyError:
-            binaries = []
-        if not binaries:
+        if self.index != torch.cuda.current_device():
+            with torch.cuda.device(self.index):
+                return self.run(launches)
+        binaries: list[Any] = [self.binaries.get(launch.variant()) for launch in launches]
+        if None in binaries:
             self.prepare(launches)
-            binaries = [self.binaries[launch.variant()] for launch in launches]
+            return self.run(launches)
         stream = self._current_stream(self.index)
         for binary, launch in zip(binaries, launches, strict=True):
             binary[launch.grid](*launch.arguments, *launch.constants, self._pdl[launch.last], stream=stream)
@@ -157,9 +157,5 @@ def aligned(x: torch.Tensor) -> torch.Tensor:
 
 def run(schedule: Callable[..., list[Launch]], first: torch.Tensor, *arguments: Any) -> None:
     """Run the launches `schedule(gpu, first, *arguments)` on the GPU that holds `first`."""
-    index = first.get_device()
-    if index != torch.cuda.current_device():
-        with torch.cuda.device(index):
-            return run(schedule, first, *arguments)
-    device = launcher(index)
+    device = launcher(first.get_device())
     device.run(schedule(device.gpu, first, *arguments))
