@@ -19,7 +19,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from benchmarks import results
+from benchmarks import results, timers
 from nibblemoe import Fp4Experts, reference
 from nibblemoe.kernels.tuning import fp4 as rules
 from nibblemoe.kernels.tuning.device import Gpu
@@ -113,7 +113,7 @@ class Bench:
     def dispatch_microseconds(self, call: Call) -> float:
         """Wall time of a round trip of as many rows in a world of one, with no expert to run: all but the links."""
         trip = [partial(round_trip, ExpertsShard(self.whole, Share(), None, self.device), Ranks.of(None), *call)]
-        return timing.eager_microseconds(trip) if self.device.type == "cuda" else timing.cpu_microseconds(trip, 0)
+        return timers.eager_microseconds(trip) if self.device.type == "cuda" else timing.cpu_microseconds(trip, 0)
 
 
 def measure(shape: Shape, chosen: list[Case], device: torch.device) -> dict:

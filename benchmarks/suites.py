@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 
 from nibblemoe.measure import shapes
 from nibblemoe.measure.inputs import RANKS
-from nibblemoe.measure.shapes import STANDARD_SHAPES, STANDARD_TOKENS
+
+STANDARD_SHAPES = ("qwen3.5-35b", "qwen3-30b", "deepseek-v4-pro")
+STANDARD_TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 8192)
 
 # One rank's share of each standard model; deepseek-v4-pro's shape already is one.
 _SHARES = {

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import nibblemoe
-from benchmarks import contenders, results
+from benchmarks import contenders, results, timers
 from benchmarks.peers import WHEELS
 from benchmarks.suites import SHAPES
 from nibblemoe.measure import timing
@@ -80,7 +80,7 @@ class ShapeBench:
             errors = {"error": own, "error_from_w4a16": errors["error"]}
         result = {kind: error if math.isfinite(error) else None for kind, error in errors.items()}
         result["repeatable"] = torch.equal(out, again)
-        result["us"] = timing.eager_microseconds(runs) if row["eager"] else timing.graph_microseconds(runs)
+        result["us"] = timers.eager_microseconds(runs) if row["eager"] else timing.graph_microseconds(runs)
         if errors["error"] > contenders.tolerance(name):
             result["failure"] = f"wrong output: error {errors['error']:.2g}, tolerance {contenders.tolerance(name)}"
         return result
@@ -88,7 +88,7 @@ class ShapeBench:
 
 def machine() -> dict:
     versions = {"nibblemoe": nibblemoe.__version__, "torch": torch.__version__, "triton": metadata.version("triton")}
-    ceilings = asdict(timing.measure_ceilings(DEVICE)) | {"sustained_teraflops": timing.sustained_teraflops(DEVICE)}
+    ceilings = asdict(timing.measure_ceilings(DEVICE)) | {"sustained_teraflops": timers.sustained_teraflops(DEVICE)}
     return {"card": torch.cuda.get_device_name(DEVICE), **ceilings, "versions": versions | WHEELS}
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from nibblemoe.kernels.cpu import choice
+from nibblemoe.kernels.cpu.instructions import INSTRUCTION_SETS
 from nibblemoe.kernels.tuning import fp4 as rules
 from nibblemoe.kernels.tuning import override, plans
 
@@ -36,8 +37,15 @@ def force():
         yield lambda **chosen: stack.enter_context(override(**chosen))
 
 
+def can_run(name):
+    """Whether this processor has what the switch's value `name` needs."""
+    from nibblemoe.kernels.cpu.jit import processor_features
+
+    return name == choice.PLAIN or INSTRUCTION_SETS[name].features <= processor_features()
+
+
 def force_cpu_kernel(name, monkeypatch):
-    if not choice.can_run(name):
+    if not can_run(name):
         pytest.skip(f"needs a processor with {name}")
     monkeypatch.setenv(choice.SWITCH, name)
     return "cpu"

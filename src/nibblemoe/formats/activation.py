@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
 from typing import NamedTuple
 
@@ -27,22 +28,23 @@ class Curve:
 
 
 class Form(NamedTuple):
-    formula: Callable[..., torch.Tensor]  # f(x, alpha) in plain PyTorch: the definition
+    formula: Callable[..., torch.Tensor]  # f in plain PyTorch: the definition. It may take an `alpha`, its slope
     curve: Curve  # the same as coefficients, with any default limit
-    takes_alpha: bool = False  # as its slope
+    spellings: str = ""  # in models' configs
 
 
 ACTIVATIONS = {
-    "silu": Form(lambda x, _: functional.silu(x), Curve("sigmoid")),
-    "gelu": Form(lambda x, _: functional.gelu(x), Curve("erf")),
-    "gelu_tanh": Form(  # (1 + tanh z) / 2 is sigmoid(2 z)
-        lambda x, _: functional.gelu(x, approximate="tanh"), Curve("sigmoid", 2 * math.sqrt(2 / math.pi), 0.044715)
+    "silu": Form(functional.silu, Curve("sigmoid"), "silu swish"),
+    "gelu": Form(functional.gelu, Curve("erf"), "gelu gelu_python"),
+    "gelu_tanh": Form(
+        partial(functional.gelu, approximate="tanh"),
+        Curve("sigmoid", 2 * math.sqrt(2 / math.pi), 0.044715),  # (1 + tanh z) / 2 is sigmoid(2 z)
+        "gelu_pytorch_tanh gelu_python_tanh gelu_new gelu_fast gelu_accurate gelu_tanh",
     ),
-    "relu2": Form(lambda x, _: functional.relu(x).square(), Curve("relu2")),
-    "swiglu_oai": Form(
-        lambda x, alpha: x * torch.sigmoid(alpha * x), Curve("sigmoid", OAI_ALPHA, up_offset=1.0, limit=OAI_LIMIT), True
-    ),
+    "relu2": Form(lambda x: functional.relu(x).square(), Curve("relu2"), "relu2"),
+    "swiglu_oai": Form(lambda x, alpha: x * torch.sigmoid(alpha * x), Curve("sigmoid", OAI_ALPHA, 0.0, 1.0, OAI_LIMIT)),
 }
+SPELLINGS = {word: name for name, form in ACTIVATIONS.items() for word in form.spellings.split()}
 
 
 @dataclass(frozen=True)
@@ -55,10 +57,10 @@ class Activation:
     def checked(name: str, limit: float | None, alpha: float | None, *, gated: bool) -> Activation:
         if not isinstance(name, str) or name not in ACTIVATIONS:
             raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, got {name!r}")
-        _, curve, takes_alpha = ACTIVATIONS[name]
+        curve = ACTIVATIONS[name].curve
         if curve.up_offset and not gated:
             raise ValueError(f"activation {name!r} needs a gate, and gate is None")
-        if takes_alpha:
+        if name == "swiglu_oai":
             alpha = curve.slope if alpha is None else alpha
             if not _is_positive(alpha) or math.isinf(alpha):
                 raise ValueError(f"alpha must be a positive, finite number, got {alpha!r}")
@@ -79,11 +81,12 @@ class Activation:
     def apply(self, gate: torch.Tensor | None, up: torch.Tensor) -> torch.Tensor:
         """By its definition."""
         formula, curve, _ = ACTIVATIONS[self.name]
+        formula = formula if self.alpha is None else partial(formula, alpha=self.alpha)
         if gate is None:
-            return formula(up, self.alpha)
+            return formula(up)
         if self.limit is not None:
             gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
-        return formula(gate, self.alpha) * (up + curve.up_offset if curve.up_offset else up)
+        return formula(gate) * (up + curve.up_offset if curve.up_offset else up)
 
 
 def _is_positive(value: object) -> bool:

@@ -23,6 +23,8 @@ from nibblemoe.ops import experts as ops
 from nibblemoe.ops.packed import PackedWeight
 from nibblemoe.reference.experts import Stages
 
+_OPTIONS = "weight_on_input", "precision", "batch_invariant", "portable", "total_experts"
+
 
 class Fp4Experts(PackedModule, Experts):
     """y[t] = sum over k of weight[t, k] * down_e(act(gate_e x[t]) * up_e x[t]), where e = id[t, k].
@@ -111,11 +113,8 @@ class Fp4Experts(PackedModule, Experts):
     @property
     def input_scales(self) -> dict[str, torch.Tensor]:
         """The scales [E] of w4a4's inputs, for "gate", "up" and "down". 0 stands for a dynamic one."""
-        return {
-            name: store.input_scales[:, index].clone()
-            for store in self._stores()
-            for index, name in enumerate(store.biased)
-        }
+        places = ((store, *place) for store in self._stores() for place in enumerate(store.biased))
+        return {name: store.input_scales[:, index].clone() for store, index, name in places}
 
     @property
     def packed_gate_up(self) -> PackedWeight:
@@ -159,17 +158,9 @@ class Fp4Experts(PackedModule, Experts):
 
     def _options(self) -> dict[str, Any]:
         """The constructor's arguments that are not tensors."""
-        spec = self._spec
-        return {
-            "activation": spec.activation.name,
-            "limit": spec.activation.limit,
-            "alpha": spec.activation.alpha,
-            "weight_on_input": spec.weight_on_input,
-            "precision": spec.precision,
-            "batch_invariant": spec.batch_invariant,
-            "portable": spec.portable,
-            "total_experts": spec.total_experts,
-        }
+        options = {name: getattr(self._spec, name) for name in _OPTIONS}
+        function = self._spec.activation
+        return {"activation": function.name, "limit": function.limit, "alpha": function.alpha, **options}
 
     def _arguments(self) -> dict[str, Any]:
         return _weight_arguments(self._tensors()) | self._options()
@@ -233,16 +224,13 @@ def stream_experts(
     layer = None
     for expert in range(count):
         projections = {name: projection.as_stack() for name, projection in read(expert).items()}
-        one = {
-            key: each for key, each in stored_form.to_tensors(projections).items() if not stored_form.is_optional(key)
-        }
+        tensors = stored_form.to_tensors(projections)
+        one = {key: each for key, each in tensors.items() if not stored_form.is_optional(key)}
         if layer is None:
             like = {key: tensor.to("meta").expand(count, *tensor.shape[1:]) for key, tensor in one.items()}
             layer = Fp4Experts(**_weight_arguments(like), **options)
             layer.to_empty(device=torch.device(device))
-        if {key: tensor.shape[1:] for key, tensor in one.items()} != {
-            key: all_.shape[1:] for key, all_ in like.items()
-        }:
+        if one.keys() != like.keys() or any(one[key].shape[1:] != like[key].shape[1:] for key in one):
             raise ValueError(f"the tensors of expert {expert} differ in names or shapes from those of expert 0")
         check_values(projections, first_expert=expert)
         for store in layer._up, layer._down:

@@ -79,7 +79,7 @@ class _Linear(PackedModule):
     @torch.no_grad()
     def calibrate(self, x: torch.Tensor) -> None:
         """Set one input scale, for all groups, from the largest value in `x`. MXFP4 needs none."""
-        ops.check_call(LinearSpec.from_text(self._filled_spec()), x, self._store.weights)
+        ops.checked(self._filled_spec(), x, self._store.weights)
         self._store.set_input_scale(scale_for("x", [x]))
 
     def extra_repr(self) -> str:

@@ -74,9 +74,8 @@ def _random_stack(
 
     def scales(low: int, high: int) -> torch.Tensor:
         size = (shape.experts, n, k // spec.block)
-        return torch.randint(low, high, size, generator=generator, dtype=torch.uint8, device=device).view(
-            spec.scale_dtype
-        )
+        values = torch.randint(low, high, size, generator=generator, dtype=torch.uint8, device=device)
+        return values.view(spec.scale_dtype)
 
     if spec is NVFP4:
         values = torch.arange(*_E4M3_BYTES, dtype=torch.uint8).view(spec.scale_dtype).float()

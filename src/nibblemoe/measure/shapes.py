@@ -57,5 +57,3 @@ SHAPES = {
     "qwen3-next-80b": Shape(2048, 512, 512, 10),
     "granite-3.1-1b": Shape(1024, 512, 32, 8),
 }
-STANDARD_SHAPES = ("qwen3.5-35b", "qwen3-30b", "deepseek-v4-pro")
-STANDARD_TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 8192)

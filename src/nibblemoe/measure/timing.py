@@ -70,19 +70,6 @@ def _capture_stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def eager_microseconds(calls: Sequence[Thunk], rounds: int = 15) -> float:
-    """Wall time on the current GPU, host time included: the calls back to back, then one wait for the device."""
-    times = []
-    for _ in range(1 + rounds):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for call in calls:
-            call()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:]) * 1e6 / len(calls)
-
-
 def cpu_microseconds(calls: Sequence[Thunk], seconds: float = 0.5) -> float:
     """Wall time on the CPU: the calls in turn, three at least, until `seconds` have passed."""
     times: list[float] = []
@@ -112,13 +99,6 @@ def measure_ceilings(device: torch.device) -> Ceilings:
             square = torch.randn(8192, 8192, dtype=torch.bfloat16, device=device)  # zeros would run faster
             read, product = graph_microseconds([data.sum] * 3), graph_microseconds([lambda: square @ square] * 3)
     return Ceilings(data.nbytes / read / 1e3, 2 * len(square) ** 3 / product / 1e6)
-
-
-def sustained_teraflops(device: torch.device) -> float:
-    """A GPU's dense bfloat16 rate over some 0.2 s. `measure_ceilings` ends before the power limit lowers the clock."""
-    with torch.cuda.device(device):
-        square = torch.randn(8192, 8192, dtype=torch.bfloat16, device=device)
-        return 2 * len(square) ** 3 / graph_microseconds([lambda: square @ square] * 21) / 1e6
 
 
 @dataclass(frozen=True)

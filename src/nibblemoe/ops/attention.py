@@ -52,17 +52,8 @@ def paged_attention(
     if scale is not None and not isinstance(scale, int | float):
         raise TypeError(f"scale must be a number or None, got {type(scale).__name__}")
     left, right = _side("window_left", window_left), _side("window_right", window_right)
-    arguments = (
-        query,
-        key_cache,
-        value_cache,
-        block_tables,
-        seq_lens,
-        query_offsets,
-        scale,
-        left,
-        0 if causal else right,
-    )
+    paged = key_cache, value_cache, block_tables, seq_lens, query_offsets
+    arguments = query, *paged, scale, left, 0 if causal else right
     if out is None:
         return _op(*arguments)
     check_tensors(out=out)
@@ -134,8 +125,7 @@ def _run_into(out: torch.Tensor, query: torch.Tensor, *arguments: Any) -> None:
 
 
 def _run(query: torch.Tensor, *arguments: Any) -> torch.Tensor:
-    out = query.new_empty(query.shape)
-    _run_into(out, query, *arguments)
+    _run_into(out := query.new_empty(query.shape), query, *arguments)
     return out
 
 

@@ -5,14 +5,7 @@ from typing import Any
 import torch
 
 from nibblemoe.formats.activation import Activation
-from nibblemoe.ops.checks import (
-    FLOATS,
-    INDICES,
-    check_activations,
-    check_devices,
-    check_shape,
-    check_tensors,
-)
+from nibblemoe.ops.checks import FLOATS, INDICES, check_activations, check_devices, check_shape, check_tensors
 from nibblemoe.ops.library import define_kernel
 from nibblemoe.ops.routing import route
 from nibblemoe.reference import dense as reference

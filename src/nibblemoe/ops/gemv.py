@@ -6,16 +6,7 @@ import torch
 
 from nibblemoe.formats import NVFP4
 from nibblemoe.formats.swizzle import swizzled_bytes
-from nibblemoe.ops.checks import (
-    FLOATS,
-    INDICES,
-    as_bytes,
-    check_activations,
-    check_devices,
-    check_dtype,
-    check_shape,
-    check_tensors,
-)
+from nibblemoe.ops.checks import FLOATS, INDICES, as_bytes, check_activations, check_devices, check_shape, check_tensors
 from nibblemoe.ops.library import define_kernel
 from nibblemoe.ops.outputs import check_writable
 from nibblemoe.reference import gemv as reference
@@ -82,7 +73,7 @@ def _out_shape(x: torch.Tensor, codes: torch.Tensor, ids: torch.Tensor | None) -
     check_shape("x", x, "M", "K")
     check_shape("codes", codes, *(() if ids is None else ("E",)), "N", "K/2")
     if ids is not None:
-        check_shape("ids", ids, x.shape[0], "k")
+        check_shape("ids", ids, x.shape[0], "k", dtypes=INDICES)
     return *(x.shape[:1] if ids is None else ids.shape), codes.shape[-2]
 
 
@@ -90,7 +81,7 @@ def _check(
     x: torch.Tensor, x_scales: torch.Tensor | None, codes: torch.Tensor, scales: torch.Tensor,
     alphas: torch.Tensor | None, alpha: float, ids: torch.Tensor | None, out: torch.Tensor,
 ) -> None:  # fmt: skip
-    check_shape("out", out, *_out_shape(x, codes, ids))
+    check_shape("out", out, *_out_shape(x, codes, ids), dtypes=FLOATS)
     *stack, rows, code_bytes = codes.shape
     if 0 in codes.shape or 2 * code_bytes % NVFP4.block:
         raise ValueError(f"codes must have no size 0, and K a multiple of {NVFP4.block}, got {tuple(codes.shape)}")
@@ -103,12 +94,7 @@ def _check(
     else:
         check_shape("x_scales", x_scales, swizzled_bytes(x.shape[0], blocks))
     if alphas is not None:
-        check_dtype("alpha", alphas, (torch.float32,))
-        if alphas.numel() != 1:
-            check_shape("alpha", alphas, *stack)
-    if ids is not None:
-        check_dtype("ids", ids, INDICES)
-    check_dtype("out", out, FLOATS)
+        check_shape("alpha", alphas, *(alphas.shape if alphas.numel() == 1 else stack), dtypes=(torch.float32,))
     check_writable(out=out)
 
 

@@ -12,17 +12,14 @@ from nibblemoe.ops.library import define, gpu_kernels
 
 
 def _run(x: torch.Tensor, *stored: Any) -> torch.Tensor:
-    layer, packed = LinearSpec.from_text(stored[4]), Packed(*stored[:4])
-    check_call(layer, x, packed.weights)
+    layer, kernels = checked(stored[4], x, stored[0]), gpu_kernels("gemm.linear") if x.is_cuda else cpu
     rows = x.reshape(-1, layer.groups, layer.columns)
-    kernels = gpu_kernels("gemm.linear") if x.is_cuda else cpu
-    return kernels.run_linear(layer, rows, packed).view(*x.shape[:-1], layer.rows)
+    return kernels.run_linear(layer, rows, Packed(*stored[:4])).view(*x.shape[:-1], layer.rows)
 
 
 def _fake(x: torch.Tensor, *stored: Any) -> torch.Tensor:
-    layer = LinearSpec.from_text(stored[4])
-    check_call(layer, x, stored[0])
-    return x.new_empty((*x.shape[:-1], layer.rows))
+    rows = checked(stored[4], x, stored[0]).rows
+    return x.new_empty((*x.shape[:-1], rows))
 
 
 _op = define(
@@ -37,11 +34,13 @@ def fp4_linear(x: torch.Tensor, packed: Packed, layer: str) -> torch.Tensor:
     return _op(x, *packed, layer)
 
 
-def check_call(layer: LinearSpec, x: torch.Tensor, stored: torch.Tensor) -> None:
+def checked(text: str, x: torch.Tensor, stored: torch.Tensor) -> LinearSpec:
     check_tensors(x=x)
+    layer = LinearSpec.from_text(text)
     last = (layer.groups, layer.columns) if layer.grouped else (layer.columns,)
     if x.shape[-len(last) :] != last:
         raise ValueError(f"x must be [..., {', '.join(map(str, last))}], got {tuple(x.shape)}")
     check_beside_weights(stored.device, x=x)
     check_layout(stored, layer.block_scaled)
     check_activations("x", x.dtype, stored.is_cuda)
+    return layer

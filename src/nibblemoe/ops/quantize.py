@@ -1,7 +1,7 @@
 """The op `quantize_fp4`: plain rounding in one or two launches, with no wait for the device."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -95,16 +95,12 @@ def _check(
         if not buffer.is_contiguous():
             raise ValueError(f"{name} must be contiguous, got strides {buffer.stride()}")
     if given is not None:
-        check_dtype("global_scale", given, (torch.float32,))
-        if given.numel() != 1:
-            check_shape("global_scale", given, *factors.shape)
+        check_shape("global_scale", given, *(given if given.numel() == 1 else factors).shape, dtypes=(torch.float32,))
 
 
-def _run(
-    x: torch.Tensor, format: str, given: torch.Tensor | None, constant: float | None, swizzled: bool,
-    codes: torch.Tensor, scales: torch.Tensor, factors: torch.Tensor,
-) -> None:  # fmt: skip
-    _check(x, format, given, constant, swizzled, codes, scales, factors)
+def _run(*arguments: Any) -> None:
+    _check(*arguments)
+    x, format, given, constant, swizzled, codes, scales, factors = arguments
     scale = constant if given is None else given.reshape(() if given.numel() == 1 else factors.shape).contiguous()
     if x.is_cuda and x.numel():
         gpu_kernels("quant.quantize").quantize(x, format_named(format).block, scale, swizzled, codes, scales, factors)

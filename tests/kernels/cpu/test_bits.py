@@ -14,6 +14,7 @@ from nibblemoe.measure.error import layer_error, tolerance
 from nibblemoe.measure.shapes import Shape
 from nibblemoe.reference.quantize import fp4_rows
 from tests.builders import arguments, batch, fp4, identity, run, same_bits, to_first_expert
+from tests.conftest import can_run
 
 SHAPE = Shape(1120, 352, 6, 3, biases=True)
 PRECISIONS = ["w4a16", "w4a8", "w4a4"]
@@ -61,7 +62,7 @@ def test_with_batch_invariance_neither_the_batch_nor_its_parts_change_a_bit(inst
 @pytest.mark.parametrize("tokens", [1, 2, 3, 20])
 def test_instruction_sets_agree_even_where_bfloat16_products_would_flush(monkeypatch, format, size, tokens):
     """Of tokens or of weights that are all of one size. Only the portable version may lack a fused multiply-add."""
-    names = [name for name in INSTRUCTION_SETS if name != "portable" and choice.can_run(name)]
+    names = [name for name in INSTRUCTION_SETS if name != "portable" and can_run(name)]
     if len(names) < 2:
         pytest.skip("needs a processor with AVX-512")
     generator = torch.Generator().manual_seed(0)

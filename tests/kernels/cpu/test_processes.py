@@ -13,6 +13,7 @@ from nibblemoe import Fp4Linear
 from nibblemoe.kernels.cpu import choice
 from nibblemoe.kernels.cpu.instructions import fastest
 from tests.builders import identity
+from tests.conftest import can_run
 
 PACKAGE = Path(nibblemoe.__file__).parent
 PREAMBLE = """
@@ -97,7 +98,7 @@ except RuntimeError as error:
 )
 def test_code_for_an_older_processor_holds_nothing_newer(tmp_path, processor, features, name, absent):
     """Forcing a set on a newer processor still lets LLVM use that processor's registers. This does not."""
-    if not choice.can_run("avx2"):
+    if not can_run("avx2"):
         pytest.skip("needs a processor with AVX2")
     script = """
 check()

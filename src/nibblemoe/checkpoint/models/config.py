@@ -15,9 +15,9 @@ from typing import Any
 from nibblemoe.checkpoint.declare import QUANT_CONFIG
 from nibblemoe.checkpoint.errors import CheckpointError, blaming, listed
 from nibblemoe.checkpoint.io import CONFIG, Folder
-from nibblemoe.checkpoint.models.families import ACTIVATION_NAMES, FAMILIES, Family
+from nibblemoe.checkpoint.models.families import FAMILIES, Family
 from nibblemoe.checkpoint.schemes import MODELOPT, SCHEMES, Quantization
-from nibblemoe.formats.activation import Activation
+from nibblemoe.formats.activation import SPELLINGS, Activation
 
 _COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 _BLOCK_KEYS = ("weight_block_size", "block_structure")
@@ -146,12 +146,12 @@ def _activation(config: dict[str, Any], family: Family, where: str) -> Activatio
     name = family.activation.name
     if family.activation_key is not None and family.activation_key in config:
         word = config[family.activation_key]
-        if _word(word) not in ACTIVATION_NAMES:
+        if _word(word) not in SPELLINGS:
             raise CheckpointError(
                 f"{where}: {family.activation_key} {word!r} is not an activation that the experts can compute "
-                f"({', '.join(ACTIVATION_NAMES)})"
+                f"({', '.join(SPELLINGS)})"
             )
-        name = ACTIVATION_NAMES[_word(word)]
+        name = SPELLINGS[_word(word)]
     limit = config.get("swiglu_limit", family.activation.limit)
     if family.activation.limit is None:
         limit = limit or None

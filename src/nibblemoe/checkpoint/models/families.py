@@ -61,12 +61,3 @@ _MODEL_TYPES = {
     _OPENAI: "openai_privacy_filter",
 }
 FAMILIES = {name: family for family, names in _MODEL_TYPES.items() for name in names.split()}
-
-# The configs' names for the activations that we have.
-ACTIVATION_NAMES = {
-    **dict.fromkeys(["silu", "swish"], "silu"),
-    **dict.fromkeys(["gelu", "gelu_python"], "gelu"),
-    **dict.fromkeys(["gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new", "gelu_fast", "gelu_accurate"], "gelu_tanh"),
-    "gelu_tanh": "gelu_tanh",
-    "relu2": "relu2",
-}

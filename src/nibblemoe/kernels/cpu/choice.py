@@ -38,11 +38,6 @@ def bf16_gemv_kernel() -> Compiled | None:
     return _build(os.environ.get(SWITCH, ""), "bf16_gemv_kernel")
 
 
-def can_run(name: str) -> bool:
-    """Whether this processor has what the switch's value `name` needs."""
-    return name == PLAIN or INSTRUCTION_SETS[name].features <= _compiled().processor_features()
-
-
 @cache
 def _build(forced: str, builder: str, *arguments: str) -> Any:
     """What `builder`, a name in `compiled`, gives for the instruction set in use."""

@@ -43,8 +43,16 @@ def run_experts(
 
 
 def activations(
-    kernel: Kernel, layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed
+    kernel: Kernel,
+    layer: LayerSpec,
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    up: Packed,
+    down: Packed,
 ) -> torch.Tensor:
+    """For checks: the very values that `run_experts` gives the down GEMM, [T, k, I], before they are rounded."""
+
     def run(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         batch = _Batch(kernel, layer.experts, ids, weights)
         inner = batch.first_gemm(expert_stages(layer)[0], up, x).unflatten(0, ids.shape)
@@ -55,7 +63,7 @@ def activations(
 
 
 def run_linear(kernel: Kernel, layer: LinearSpec, x: torch.Tensor, packed: Packed) -> torch.Tensor:
-    """Each group of each token is a pair, whose expert is the group."""
+    """[T, G, K] to [T, G, N]. Each group of each token is a pair, whose expert is the group."""
 
     def run(x: torch.Tensor) -> torch.Tensor:
         ids = torch.arange(layer.groups, device=_CPU).expand(len(x), -1).reshape(-1, 1)
@@ -72,9 +80,8 @@ def run_grouped(kernel: Kernel, layer: LayerSpec, x: torch.Tensor, ids: torch.Te
     apart = Packed(*(None if each is None else each.flatten(0, 1)[:, None] for each in packed))  # type: ignore[arg-type]
 
     def run(x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        out = _Batch(kernel, stage.geometry.experts, ids[:, None] * len(matrices) + matrices).first_gemm(
-            stage, apart, x
-        )
+        batch = _Batch(kernel, stage.geometry.experts, ids[:, None] * len(matrices) + matrices)
+        out = batch.first_gemm(stage, apart, x)
         return out.view(len(x), len(matrices) * layer.inner).masked_fill_(ids[:, None] < 0, 0)
 
     return _in_parts(run, _expert_parts(layer, len(x), len(matrices)), x.dtype, x, ids)

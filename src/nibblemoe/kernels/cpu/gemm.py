@@ -8,16 +8,7 @@ import numpy as np
 
 from nibblemoe.kernels.cpu.activation import activate
 from nibblemoe.kernels.cpu.jit import at, call, inner, present, take_task
-from nibblemoe.kernels.cpu.jobs import (
-    LONGEST_RUN,
-    NO_ACTIVATION,
-    TILE_FLOATS,
-    Bytes,
-    Floats,
-    Gemm,
-    GemmJob,
-    Routing,
-)
+from nibblemoe.kernels.cpu.jobs import LONGEST_RUN, NO_ACTIVATION, TILE_FLOATS, Bytes, Floats, Gemm, GemmJob, Routing
 from nibblemoe.kernels.layouts.strips import STRIP_ROWS
 
 _DOUBLE_EXPONENT = 0x7FF << 52

@@ -58,7 +58,7 @@ def dequantize(geometry: Geometry, packed: Packed, out: torch.Tensor) -> None:
 
 
 def activations(
-    layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed
+    layer: LayerSpec, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Packed, down: Packed
 ) -> torch.Tensor:
     found = x.new_zeros((ids.numel(), layer.inner), dtype=torch.float32)
     for start in range(0, len(x), _TOKENS_AT_ONCE):

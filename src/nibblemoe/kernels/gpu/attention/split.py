@@ -37,9 +37,8 @@ def split_kv_attention(
 
     row, key, column = tl.arange(0, L.block_m), tl.arange(0, L.block_n), tl.arange(0, L.head_size)[None, :]
     is_row = row < tile[3]
-    rows = tl.load(
-        query + tiles.row_offsets(tile, row, query_stride, L)[:, None] * L.head_size + column, is_row[:, None], 0
-    )
+    query += tiles.row_offsets(tile, row, query_stride, L)[:, None] * L.head_size
+    rows = tl.load(query + column, is_row[:, None], 0)
     head = tile[0].to(tl.int64) * L.head_stride + column
     row_max, row_sum = tl.full(row.shape, tiles.LOWEST, tl.float32), tl.zeros(row.shape, tl.float32)
     acc = tl.zeros(rows.shape, tl.float32)

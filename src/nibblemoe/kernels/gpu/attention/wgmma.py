@@ -82,9 +82,8 @@ def _attend(
     scores = hopper.warpgroup_mma_wait(0, (_start_scores(shared, half, state, L),))
     pipeline.consumer_release(barriers, state)
     row_max, row_sum = gl.full([64], tiles.LOWEST, gl.float32, SCORE_ROWS), gl.zeros([64], gl.float32, SCORE_ROWS)
-    new_probs, rescale, row_max, row_sum = tiles.online_softmax(
-        _mask(scores, work, holes, begin, L), scale, row_max, row_sum
-    )
+    scores = _mask(scores, work, holes, begin, L)
+    new_probs, rescale, row_max, row_sum = tiles.online_softmax(scores, scale, row_max, row_sum)
     probs = gl.convert_layout(new_probs.to(stages.dtype), OPERAND, assert_trivial=True)
     acc = gl.full([64, L.head_size], 0, gl.float32, _acc_layout(L.head_size))
     state = pipeline.advance(state, STAGES)
@@ -96,9 +95,8 @@ def _attend(
         pv = hopper.warpgroup_mma(probs, stages.index(for_values[0]), acc, is_async=True)
         scores = hopper.warpgroup_mma_wait(1, (qk,))
         pipeline.consumer_release(barriers, state)
-        new_probs, rescale, row_max, row_sum = tiles.online_softmax(
-            _mask(scores, work, holes, start, L), scale, row_max, row_sum
-        )
+        scores = _mask(scores, work, holes, start, L)
+        new_probs, rescale, row_max, row_sum = tiles.online_softmax(scores, scale, row_max, row_sum)
         new_probs = _pinned(new_probs)
         state = pipeline.advance(for_values, STAGES)
         _wait_for(barriers, state)  # its branch also keeps ptxas from waiting for `acc` before the softmax
@@ -109,9 +107,8 @@ def _attend(
     pv = hopper.warpgroup_mma(probs, stages.index(state[0]), acc, is_async=True)
     acc, probs = hopper.warpgroup_mma_wait(0, (pv, probs))
     pipeline.consumer_release(barriers, state)
-    return tiles.normalise(acc, gl.convert_layout(row_sum, ACC_ROWS, assert_trivial=True)), pipeline.advance(
-        state, STAGES
-    )
+    result = tiles.normalise(acc, gl.convert_layout(row_sum, ACC_ROWS, assert_trivial=True))
+    return result, pipeline.advance(state, STAGES)
 
 
 @gluon.jit

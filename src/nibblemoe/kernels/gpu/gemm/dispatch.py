@@ -66,9 +66,8 @@ def gemm_launch(
         config = plan.down if gemm.spec.activation is None else plan.up
         grid = gemm.rows // (16 * config.m_tiles * config.groups), capacity, 1
         constants = gemm.rows, given.rows.shape[1], gemm.spec, config
-        return Launch(
-            gemv.sorted_gemv, grid, config.split_k * config.groups, (*tensors, given.rows.stride(0) // 8), constants
-        )
+        arguments = *tensors, given.rows.stride(0) // 8
+        return Launch(gemv.sorted_gemv, grid, config.split_k * config.groups, arguments, constants)
     if isinstance(plan, Wgmma):
         grid = min(gpu.num_sms, capacity * -(-groups // wgmma.GROUPS)), 1, 1
         spec = replace(gemm.spec, spare_shifts=plan.spare_shifts)

@@ -111,10 +111,8 @@ def _producer(
         pair, column = axes(32, 64, token_copy_layout(x.dtype.element_ty))
         offsets: gl.tuple = ()
         for chunk in gl.static_range(CHUNKS):
-            sorted_row = opaque(first + 32 * chunk) + pair
-            token = (
-                sorted_row if row_to_token is None else gl.load(row_to_token + sorted_row, pair < pairs - 32 * chunk, 0)
-            )
+            row = opaque(first + 32 * chunk) + pair
+            token = row if row_to_token is None else gl.load(row_to_token + row, pair < pairs - 32 * chunk, 0)
             offsets += (token * steps * 64 + column,)
         pipeline.producer_acquire(barriers, state)
         pipeline.announce(barriers, state, tiles + tile, pairs > 0, factors + expert * SPEC.factors, SPEC.factors)
@@ -189,10 +187,10 @@ def _halves(pieces: gl.tuple) -> gl.tuple:
 
 @gluon.jit
 def _epilogue(
-    acc0: gl.tensor, acc1: gl.tensor, target: gl.tuple, factors: gl.tuple, sorted_row: gl.tuple, SPEC: gl.constexpr
+    acc0: gl.tensor, acc1: gl.tensor, target: gl.tuple, factors: gl.tuple, position: gl.tuple, SPEC: gl.constexpr
 ) -> None:
     """A long epilogue takes 16 pairs at a time, behind branches: ptxas would start all of it at once, and spill."""
-    expert, group, first, pairs = sorted_row
+    expert, group, first, pairs = position
     if SPEC.long_epilogue:
         pieces0, pieces1 = (acc0,), (acc1,)
         for level in gl.static_range(3):
@@ -224,8 +222,8 @@ def _consume_item(
     tile, factors, group = item
     expert, first, pairs = tile
     for part in gl.static_range(PARTS):
-        sorted_row = expert, group + 4 * HALF, first + _part_start(BLOCK_N, part), pairs - _part_start(BLOCK_N, part)
-        _epilogue(acc0[part], acc1[part], target, factors, sorted_row, SPEC)
+        position = expert, group + 4 * HALF, first + _part_start(BLOCK_N, part), pairs - _part_start(BLOCK_N, part)
+        _epilogue(acc0[part], acc1[part], target, factors, position, SPEC)
     return state, records
 
 

@@ -150,10 +150,8 @@ def _quantize_to_fp8(given: Input, pair_to_row: torch.Tensor) -> tuple[Launch, I
     scales = pair_to_row.new_empty(pair_to_row.shape, dtype=torch.float32)
     sizes = count, pair_to_row.shape[0] // count, given.rows.stride(0) // 8, columns // 16
     arguments = given.rows, pair_to_row, given.weights, rounded, scales, *sizes
-    launch = Launch(
-        fp8.quantize_rows, (-(-count // fp8.WARPS), 1, 1), fp8.WARPS, arguments, (given.row_to_token is None,)
-    )
-    return launch, Input(rounded, given.row_to_token, scales)
+    grid, constants = (-(-count // fp8.WARPS), 1, 1), (given.row_to_token is None,)
+    return Launch(fp8.quantize_rows, grid, fp8.WARPS, arguments, constants), Input(rounded, given.row_to_token, scales)
 
 
 def _combine(call: Call, rows: torch.Tensor, pair_to_row: torch.Tensor) -> Launch:
