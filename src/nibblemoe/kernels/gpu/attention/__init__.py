@@ -36,7 +36,8 @@ def schedule(gpu: Gpu, query: torch.Tensor, paged: Paged, out: torch.Tensor) -> 
     reach = min(capacity, paged.left + paged.right + 1)
     problem = tuning.Problem(tokens, sequences, paged.offsets is not None, kv_heads, group, size, capacity, reach)
     plan = tuning.choose(problem, gpu)
-    layout = Layout(kv_heads, group, size, block_size, *paged.keys.stride()[:3], plan.block_m, plan.block_n)
+    per_block, per_head, per_slot, _ = paged.keys.stride()
+    layout = Layout(kv_heads, group, size, block_size, per_block, per_head, per_slot, plan.block_m, plan.block_n)
     items = problem.items(plan.block_m)
     inputs = query, paged.keys, paged.values, paged.tables, paged.lengths, paged.offsets
     sizes = tokens, sequences, blocks, query.stride(0) // size, paged.tables.stride(0), capacity
