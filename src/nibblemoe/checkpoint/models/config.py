@@ -1,26 +1,30 @@
-"""What config.json and hf_quant_config.json say about the routed experts.
-
-The tensors, not these files, decide how a layer is encoded, so ignore patterns and per-layer tables are not needed.
-The quantisation settings are read only to refuse those under which the same tensors would mean something else.
-"""
+"""What config.json says about the routed experts."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from nibblemoe.checkpoint.declare import QUANT_CONFIG
 from nibblemoe.checkpoint.errors import CheckpointError, blaming, listed
 from nibblemoe.checkpoint.io import CONFIG, Folder
 from nibblemoe.checkpoint.models.families import FAMILIES, Family
-from nibblemoe.checkpoint.schemes import MODELOPT, SCHEMES, Quantization
+from nibblemoe.checkpoint.models.quantization import read_quantization
+from nibblemoe.checkpoint.models.values import section, word
+from nibblemoe.checkpoint.schemes import Quantization
 from nibblemoe.formats.activation import SPELLINGS, Activation
 
 _COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-_BLOCK_KEYS = ("weight_block_size", "block_structure")
+_TOP_K_KEYS = (
+    "num_experts_per_tok",
+    "num_experts_per_token",
+    "experts_per_token",
+    "top_k_experts",
+    "moe_top_k",
+    "moe_topk",
+    "moe_k",
+)
 _log = logging.getLogger("nibblemoe")
 
 
@@ -54,6 +58,7 @@ class ExpertsConfig:
     hidden: Claim | None
     inner: Claim | None
     quantization: Quantization
+    top_k: Claim | None = None
 
 
 class ModelConfig:
@@ -64,21 +69,19 @@ class ModelConfig:
         if (top := source.read_json(CONFIG)) is None:
             raise CheckpointError(f"{self.where}: is missing; it says which function the experts compute")
         self.top = top
-        self.text = _section(_section(top, "thinker_config", self.where) or top, "text_config", self.where) or top
-        self.model_type = _word(self.text.get("model_type") or top.get("model_type"))
+        self.text = section(section(top, "thinker_config", self.where) or top, "text_config", self.where) or top
+        self.model_type = word(self.text.get("model_type") or top.get("model_type"))
         self._compared: set[Probe] = set()
 
     @cached_property
     def quantization(self) -> Quantization:
-        key, where = "quantization_config", self.where
-        settings = _section(self.top, key, where) or _section(self.text, key, where)
-        method = _word(settings.get("quant_method")).replace("_", "-")
-        if not method:
-            return Quantization(None if self.source.read_json(QUANT_CONFIG) is None else MODELOPT)
-        return Quantization(method, _refusal(method, settings, where), tuple(dict.fromkeys(_fp8_blocks(settings))))
+        return read_quantization(self.source, self.top, self.text, self.where)
 
-    def describe(self, probe: Probe | None = None) -> ExpertsConfig:
-        """The experts by the table of families, or else by a `probe`, with a warning where the table disagrees."""
+    def describe(self, probe: Probe | None = None, layer: int | None = None) -> ExpertsConfig:
+        """The experts by the table of families, or else by a `probe`, with a warning where the table disagrees.
+
+        Without a `layer`, only what all the layers have in common.
+        """
         if probe is None:
             name, family, text, where = self.model_type, self._family(), self.text, self.where
             experts, inner = _expert_count(text, where), _size(text, family.inner_key, where)
@@ -89,7 +92,8 @@ class ModelConfig:
             if probe not in self._compared:
                 self._compared.add(probe)
                 self._compare(probe)
-        return ExpertsConfig(name, family, experts, hidden, inner, self.quantization)
+        top_k = next((Claim(key, self.text[key]) for key in _TOP_K_KEYS if type(self.text.get(key)) is int), None)
+        return ExpertsConfig(name, family, experts, hidden, inner, self.quantization, top_k)
 
     def _family(self) -> Family:
         if not self.model_type:
@@ -116,17 +120,6 @@ class ModelConfig:
             )
 
 
-def _word(value: object) -> str:
-    return "" if value is None else str(value).strip().lower()
-
-
-def _section(config: dict[str, Any], key: str, where: str) -> dict[str, Any]:
-    section = config.get(key) or {}
-    if not isinstance(section, dict):
-        raise CheckpointError(f"{where}: {key} must be a JSON object, got {section!r}")
-    return section
-
-
 def _size(config: dict[str, Any], key: str | None, where: str) -> Claim | None:
     if key is None or (value := config.get(key)) is None:
         return None
@@ -145,13 +138,13 @@ def _expert_count(config: dict[str, Any], where: str) -> Claim | None:
 def _activation(config: dict[str, Any], family: Family, where: str) -> Activation:
     name = family.activation.name
     if family.activation_key is not None and family.activation_key in config:
-        word = config[family.activation_key]
-        if _word(word) not in SPELLINGS:
+        given = config[family.activation_key]
+        if word(given) not in SPELLINGS:
             raise CheckpointError(
-                f"{where}: {family.activation_key} {word!r} is not an activation that the experts can compute "
+                f"{where}: {family.activation_key} {given!r} is not an activation that the experts can compute "
                 f"({', '.join(SPELLINGS)})"
             )
-        name = SPELLINGS[_word(word)]
+        name = SPELLINGS[word(given)]
     limit = config.get("swiglu_limit", family.activation.limit)
     if family.activation.limit is None:
         limit = limit or None
@@ -160,26 +153,3 @@ def _activation(config: dict[str, Any], family: Family, where: str) -> Activatio
     alpha = config.get("swiglu_alpha") if name == "swiglu_oai" else None
     with blaming(f"{where}: swiglu_limit or swiglu_alpha is unusable", ValueError):
         return Activation.checked(name, limit, alpha, gated=family.gated)
-
-
-def _refusal(method: str, settings: dict[str, Any], where: str) -> str | None:
-    methods = dict.fromkeys(scheme.method for scheme in SCHEMES if scheme.method)
-    if method not in methods and not method.startswith(MODELOPT):
-        return f"{CONFIG} has quant_method {method!r}, whose layout is not one of {', '.join(methods)}"
-    groups = _section(_section(settings, "transform_config", where), "config_groups", where)
-    for name in groups:
-        steps = _section(groups, name, where).get("apply")
-        for step in steps if isinstance(steps, list) else ():
-            # Transforms at other locations are already folded into the weights.
-            if isinstance(step, dict) and _word(step.get("location")) in ("input", "output"):
-                return f"{CONFIG} has a transform_config whose group {name!r} rotates activations at run time"
-    return None
-
-
-def _fp8_blocks(settings: object) -> Iterator[tuple[int, int]]:
-    """At any depth. Anything but two positive sizes is passed over, so only a layer that needs it is refused."""
-    for key, value in settings.items() if isinstance(settings, dict) else ():
-        match value:
-            case [int(rows), int(columns)] if key in _BLOCK_KEYS and rows > 0 and columns > 0:
-                yield rows, columns
-        yield from _fp8_blocks(value)

@@ -1,0 +1,50 @@
+"""What config.json and hf_quant_config.json say about the encoding.
+
+The tensors, not these files, decide how a layer is encoded, so ignore patterns and per-layer tables are not needed.
+The quantisation settings are read only to refuse those under which the same tensors would mean something else.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from nibblemoe.checkpoint.declare import QUANT_CONFIG
+from nibblemoe.checkpoint.io import CONFIG, Folder
+from nibblemoe.checkpoint.models.values import section, word
+from nibblemoe.checkpoint.schemes import MODELOPT, SCHEMES, Quantization
+
+_BLOCK_KEYS = ("weight_block_size", "block_structure")
+
+
+def read_quantization(source: Folder, top: dict[str, Any], text: dict[str, Any], where: str) -> Quantization:
+    """`top` is the whole config, and `text` is its language model's part."""
+    key = "quantization_config"
+    settings = section(top, key, where) or section(text, key, where)
+    method = word(settings.get("quant_method")).replace("_", "-")
+    if not method:
+        return Quantization(None if source.read_json(QUANT_CONFIG) is None else MODELOPT)
+    return Quantization(method, _refusal(method, settings, where), tuple(dict.fromkeys(_fp8_blocks(settings))))
+
+
+def _refusal(method: str, settings: dict[str, Any], where: str) -> str | None:
+    methods = dict.fromkeys(scheme.method for scheme in SCHEMES if scheme.method)
+    if method not in methods and not method.startswith(MODELOPT):
+        return f"{CONFIG} has quant_method {method!r}, whose layout is not one of {', '.join(methods)}"
+    groups = section(section(settings, "transform_config", where), "config_groups", where)
+    for name in groups:
+        steps = section(groups, name, where).get("apply")
+        for step in steps if isinstance(steps, list) else ():
+            # Transforms at other locations are already folded into the weights.
+            if isinstance(step, dict) and word(step.get("location")) in ("input", "output"):
+                return f"{CONFIG} has a transform_config whose group {name!r} rotates activations at run time"
+    return None
+
+
+def _fp8_blocks(settings: object) -> Iterator[tuple[int, int]]:
+    """At any depth. Anything but two positive sizes is passed over, so only a layer that needs it is refused."""
+    for key, value in settings.items() if isinstance(settings, dict) else ():
+        match value:
+            case [int(rows), int(columns)] if key in _BLOCK_KEYS and rows > 0 and columns > 0:
+                yield rows, columns
+        yield from _fp8_blocks(value)
