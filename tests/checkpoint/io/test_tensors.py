@@ -30,6 +30,23 @@ def test_any_slice_is_that_of_the_tensor(dtype, tmp_path):
         assert torch.equal(got.float(), whole[index].float())
 
 
+def test_every_dtype_is_read_as_safetensors_reads_it(tmp_path):
+    data = torch.arange(48, dtype=torch.uint8).view(2, 24) % 2
+    write(tmp_path, {name: data.clone().view(dtype) for name, dtype in DTYPES.items()}, {})
+    table = open_tensors(Folder(tmp_path))
+    for name, expected in load_file(tmp_path / "model.safetensors").items():
+        entry = table.entry(name)
+        assert (entry.stored_dtype, entry.stored_shape, entry.read().dtype) == (name, expected.shape, expected.dtype)
+        assert torch.equal(entry.read().view(torch.uint8), data)
+
+
+def test_f4_is_read_as_bytes_and_remembers_its_header(tmp_path):
+    data = torch.arange(6, dtype=torch.uint8).view(2, 3)
+    entry = open_tensors(Folder(write(tmp_path, {"x": data.view(torch.float4_e2m1fn_x2)}, {}))).entry("x")
+    assert (entry.dtype, entry.shape, entry.stored_dtype, entry.stored_shape) == ("U8", (2, 3), "F4", (2, 6))
+    assert torch.equal(entry.read(), data)
+
+
 @dataclass(frozen=True)
 class HeldEntry(Entry):
     tensor: torch.Tensor

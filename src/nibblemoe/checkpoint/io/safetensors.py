@@ -10,7 +10,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO
 
@@ -169,9 +169,10 @@ def _entries(header: dict[str, Any], where: str, path: Path | None, data_start: 
     for name, tensor in header.items():
         if name != "__metadata__":
             dtype, shape, (start, end) = tensor["dtype"], tuple(tensor["shape"]), tensor["data_offsets"]
+            entry = _Entry(name, where, dtype, shape, end - start, data_start + start, path is not None, path)
             if dtype == "F4" and shape:  # counted in codes; we count the bytes that hold them
-                dtype, shape = "U8", (*shape[:-1], shape[-1] // 2)
-            entries[name] = _Entry(name, where, dtype, shape, end - start, data_start + start, path is not None, path)
+                entry = replace(entry, dtype="U8", shape=(*shape[:-1], shape[-1] // 2), stored_as=(dtype, shape))
+            entries[name] = entry
     return entries
 
 

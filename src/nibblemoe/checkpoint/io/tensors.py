@@ -1,7 +1,7 @@
 """A checkpoint's tensors as every reader sees them, whatever the format of its files."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -13,11 +13,18 @@ DTYPES = {
     "U8": torch.uint8,
     "I8": torch.int8,
     "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     "F8_E8M0": torch.float8_e8m0fnu,
     "BF16": torch.bfloat16,
     "F16": torch.float16,
     "F32": torch.float32,
     "F64": torch.float64,
+    "C64": torch.complex64,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
     "I16": torch.int16,
     "I32": torch.int32,
     "I64": torch.int64,
@@ -36,6 +43,16 @@ class Entry(ABC):
     nbytes: int
     position: int  # sorts a file's tensors into the order in which it stores them
     local: bool  # False when only the header was fetched
+    # The header's own dtype and shape, for a tensor that is read as another: F4, as the U8 that holds its codes.
+    stored_as: tuple[str, tuple[int, ...]] | None = field(default=None, kw_only=True)
+
+    @property
+    def stored_dtype(self) -> str:
+        return self.stored_as[0] if self.stored_as else self.dtype
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.stored_as[1] if self.stored_as else self.shape
 
     @abstractmethod
     def read(self, *index: int | slice) -> torch.Tensor:
