@@ -17,7 +17,8 @@ from nibblemoe.checkpoint.export.plan import ATTENTION, SHARED_EXPERTS, Recipe, 
 from nibblemoe.checkpoint.export.steps import Pieces, Step
 from nibblemoe.checkpoint.io import CONFIG, Folder, open_source, open_tensors
 from nibblemoe.checkpoint.io.folder import check_absent, new_folder
-from nibblemoe.checkpoint.io.safetensors import INDEX, SINGLE, write_shard
+from nibblemoe.checkpoint.io.safetensors import INDEX, SINGLE
+from nibblemoe.checkpoint.io.shard import write_shard
 from nibblemoe.checkpoint.models.config import ExpertsConfig, ModelConfig
 from nibblemoe.checkpoint.schemes import DIALECTS, MODELOPT
 from nibblemoe.formats.spec import format_named

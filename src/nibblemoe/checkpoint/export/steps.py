@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from nibblemoe.checkpoint.io.safetensors import Slot
+from nibblemoe.checkpoint.io.shard import Slot
 from nibblemoe.checkpoint.io.tensors import DTYPES, Entry
 from nibblemoe.checkpoint.read import StoredMatrix
 from nibblemoe.checkpoint.schemes import BIAS, Fp4Scheme, Shape, Tensors

@@ -1,18 +1,16 @@
-"""The safetensors format: a checkpoint's files as one table of tensors, and a file that is written a piece at a time.
+"""The safetensors format: a checkpoint's files as one table of tensors.
 
 The safetensors library judges whether a file is sound, but we copy the bytes out: it keeps a file mapped, whose pages
-stay resident and would double the memory of loading a layer. And it writes only tensors that are all in memory at once.
+stay resident and would double the memory of loading a layer.
 """
 
 from __future__ import annotations
 
 import json
-import math
 import re
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +24,6 @@ INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{1,6})-of-(?P<count>\d{1,6})\.safetensors")
 _MAX_HEADER = 100_000_000  # the format's own limit
-_ALIGNMENT = 8
 
 
 @dataclass(frozen=True)
@@ -174,34 +171,3 @@ def _entries(header: dict[str, Any], where: str, path: Path | None, data_start: 
                 entry = replace(entry, dtype="U8", shape=(*shape[:-1], shape[-1] // 2), stored_as=(dtype, shape))
             entries[name] = entry
     return entries
-
-
-@dataclass(frozen=True)
-class Slot:
-    """The room for one tensor."""
-
-    dtype: str  # in safetensors' spelling
-    shape: tuple[int, ...]
-    itemsize: int
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.itemsize
-
-
-def write_shard(file: BinaryIO, slots: Mapping[str, Slot], pieces: Iterable[tuple[str, torch.Tensor]]) -> None:
-    """Each of `pieces` continues the tensor that it names, in any order, and together they fill every slot."""
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    at, ends, end = {}, {}, 0
-    # With the widest elements first, every tensor is aligned.
-    for name, slot in sorted(slots.items(), key=lambda item: -item[1].itemsize):
-        at[name] = end
-        ends[name] = end = end + slot.nbytes
-        header[name] = {"dtype": slot.dtype, "shape": slot.shape, "data_offsets": (at[name], end)}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % _ALIGNMENT)
-    start = file.write(len(text).to_bytes(8, "little") + text)
-    for name, piece in pieces:
-        file.seek(start + at[name])
-        at[name] += file.write(piece.contiguous().view(-1).view(torch.uint8).cpu().numpy().data)
-    assert at == ends, "a tensor does not fill its slot"
