@@ -171,9 +171,8 @@ def test_each_layer_is_read_in_its_own_format(tmp_path):
     assert_computes(nm.load_experts(tmp_path, 1, quantize="nvfp4"), weights)
     with pytest.raises(nm.CheckpointError, match=r"layer 1 has no FP4 experts.*BF16.*quantize="):
         nm.load_experts(tmp_path, 1)
-    for quantize in None, "nvfp4":
-        with pytest.raises(nm.CheckpointError, match=r"layer 2 has no FP4 experts.*FP8"):
-            nm.load_experts(tmp_path, 2, quantize=quantize)
+    with pytest.raises(nm.CheckpointError, match=r"layer 2 has no FP4 experts.*FP8.*quantize="):
+        nm.load_experts(tmp_path, 2)
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])

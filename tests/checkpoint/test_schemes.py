@@ -99,7 +99,7 @@ def test_another_encoding_is_not_taken_for_one_of_ours(dtypes, found, tmp_path):
         ({"weight": U8, "weight_scale": E4M3}, "modelopt", ".weight_scale_2: is missing"),
         ({"weight": U8, "weight_scale": U8, "weight_scale_2": torch.float32}, "modelopt", "dtype must be F8_E4M3"),
         ({"weight": U8, "weight_scale": U8, "pre_quant_scale": torch.float32}, "modelopt", "unknown expert tensor"),
-        ({"weight": torch.float8_e5m2, "scale": torch.float32}, "fp8", "they are FP8"),
+        ({"weight": torch.float8_e5m2, "scale": torch.float32}, "fp8", "dtype must be F8_E4M3"),
     ],
 )
 def test_a_field_that_is_wrong_in_every_matrix_is_named(dtypes, method, cause, tmp_path):

@@ -60,15 +60,16 @@ def test_text_groups_the_layers_that_are_alike(tmp_path):
     for layer in 0, 1, 2, 10:
         tensors |= per_expert(quantized(stacks, "nvfp4"), ENCODINGS["ct_nvfp4"], f"model.layers.{layer}.mlp")
     tensors |= per_expert(stacks, lambda w: {"weight": w}, "model.layers.3.mlp")
-    tensors |= per_expert(stacks, lambda w: {"weight": w.to(torch.float8_e4m3fn)}, "model.layers.4.mlp")
+    scale = torch.tensor(1.0)
+    tensors |= per_expert(stacks, lambda w: {"weight": w.to(torch.float8_e4m3fn), "scale": scale}, "model.layers.4.mlp")
     result = run(write(tmp_path, tensors, config_for(stacks, "deepseek_v4")))
     assert result.exit_code == 0
     for expected in (
         "silu, gated, clamped at 10, routing weight on the output",
         "0-2, 10 compressed-tensors nvfp4 3 64 32 10.4 kB ok",
         "3 unquantised bf16 3 64 32 36.9 kB ok",
-        "FP8 layers cannot be loaded",
-        'load with quantize="nvfp4"',
+        "4 FP8 fp8 3 64 32 18.5 kB ok",
+        'become FP4 with quantize="nvfp4"',
         "No problems found.",
     ):
         assert expected in words(result.stdout)
@@ -104,7 +105,7 @@ def test_an_unknown_family_still_shows_its_dialect(tmp_path):
     ("name", "cause"),
     [
         ("model.layers.0.mlp.up_proj.weight", "no layer has routed experts"),
-        ("model.layers.0.mlp.experts.0.up_proj.weight", "all are FP8"),
+        ("model.layers.0.mlp.experts.0.up_proj.weight", "gate_proj.weight: is missing"),
         ("model.layers.0.mlp.experts.\n\x1b[2J", r"experts.\n\x1b[2J: unknown expert tensor"),
     ],
 )

@@ -11,7 +11,7 @@ from nibblemoe.checkpoint.errors import CheckpointError, likewise, listed
 from nibblemoe.checkpoint.io import CONFIG, Entry, TensorTable
 from nibblemoe.checkpoint.models.config import ExpertsConfig
 from nibblemoe.checkpoint.models.names import USUAL_PROJECTIONS, Name, names_by_layer, parse_name, usual_projection
-from nibblemoe.checkpoint.schemes import BIAS, FLOATS, Fields, Fp4Scheme, Fp8Scheme, Quantization, Scheme, identify
+from nibblemoe.checkpoint.schemes import BIAS, FLOATS, UNQUANTIZED, Fields, Fp4Scheme, Quantization, Scheme, identify
 from nibblemoe.formats import Format
 
 Projections = dict[tuple[int | None, str], Fields]  # by expert (None if fused) and role
@@ -66,7 +66,7 @@ class Layout(StoredLayer):
         return (self.hidden, self.inner) if role == "down" else (self.inner * (1 + (role == "gate_up")), self.hidden)
 
     def fp4_format(self, wanted: Format | None) -> Format:
-        """The stored format, or for unquantised experts the `wanted` one."""
+        """The stored format, or for FP8 and unquantised experts the `wanted` one."""
         if isinstance(self.scheme, Fp4Scheme):
             if wanted in (None, self.scheme.format):
                 return self.scheme.format
@@ -84,7 +84,8 @@ class Layout(StoredLayer):
 
 
 def unquantized(weight: Entry) -> str:
-    return f'they are unquantised {weight.dtype}; pass quantize="nvfp4" or "mxfp4" to round them on load'
+    kind = f"unquantised {weight.dtype}" if weight.dtype in FLOATS else "FP8"
+    return f'they are {kind}; pass quantize="nvfp4" or "mxfp4" to round them on load'
 
 
 def row_slices(role: str, inner: int, interleaved: bool) -> dict[str, slice]:
@@ -120,9 +121,7 @@ def find_layer(files: TensorTable, index: int, names: list[str], settings: Quant
 
 def check_layer(layer: StoredLayer, config: ExpertsConfig) -> Layout:
     scheme = layer.scheme
-    if isinstance(scheme, Fp8Scheme):
-        raise layer.sample.error(f"layer {layer.index} has no FP4 experts: they are FP8, which is not read")
-    if isinstance(scheme, Fp4Scheme) and config.quantization.refusal:
+    if scheme is not UNQUANTIZED and config.quantization.refusal:
         raise layer.sample.error(config.quantization.refusal)
     roles = _roles(layer, config)
     refuse_unknown(

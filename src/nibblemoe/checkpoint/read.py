@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,7 +10,9 @@ import torch
 from nibblemoe.checkpoint.errors import blaming
 from nibblemoe.checkpoint.io import Entry
 from nibblemoe.checkpoint.layout import Layout, row_slices
-from nibblemoe.checkpoint.schemes import BIAS, FLOATS, Fields, Fp4Scheme, Scheme, Tensors
+from nibblemoe.checkpoint.schemes import BIAS, FLOATS, Fields, Fp4Scheme, Fp8Scheme, Scheme, Tensors
+from nibblemoe.formats import Fp4Tensor
+from nibblemoe.formats.fp8 import Fp8Matrix
 from nibblemoe.layers.share import narrow_inner
 from nibblemoe.layers.store import Projection
 from nibblemoe.quantization import quantize
@@ -46,23 +49,43 @@ class StoredMatrix:
             raise self.fields[fault[0]].error(fault[1] + self.whose)
         return tensors
 
+    def decoded(self) -> Fp4Tensor | Fp8Matrix | torch.Tensor:
+        """Its own rows and columns in canonical form, as stored: no value is rounded. They may not be contiguous."""
+        if not isinstance(self.scheme, Fp8Scheme):
+            return self.scheme.decode(self.read(without=BIAS))
+        return _fp8_part(self.scheme.decode(self.read(without=BIAS, whole=True)), self.rows, self.columns)
+
     def values(self) -> torch.Tensor:
-        """Its rows as floating-point numbers, whatever the scheme."""
-        weight = self.scheme.decode(self.read(without=BIAS, whole=True))
-        return (weight if isinstance(weight, torch.Tensor) else weight.dequantize())[_as_slice(self.rows)]
+        """The same as floating-point numbers, whatever the scheme."""
+        weight = self.decoded()
+        return weight if isinstance(weight, torch.Tensor) else weight.dequantize()
 
     def read_field(self, field: str, whole: bool = False) -> torch.Tensor:
         entry, expert = self.fields[field], () if self.expert is None else (self.expert,)
         if field == BIAS:
             return entry.read(*expert, slice(None) if whole else _as_slice(self.rows))
         if field not in self.scheme.widths:  # a scale, which may be one number for all the experts
-            return entry.read() if entry.shape in ((), (1,)) else entry.read(*expert)
+            scale = entry.read() if entry.shape in ((), (1,)) else entry.read(*expert)
+            return scale.T if self.transposed and scale.ndim == 2 else scale
         index = () if whole else (_as_slice(self.rows), _as_slice(self.columns, self.scheme.widths[field]))
         return entry.read(*expert, *index[::-1]).T if self.transposed else entry.read(*expert, *index)
 
 
 def _as_slice(span: range, unit: int = 1) -> slice:
     return slice(span.start // unit, span.stop // unit, span.step)
+
+
+def _fp8_part(whole: Fp8Matrix, rows: range, columns: range) -> Fp8Matrix:
+    """Where the part does not begin with a block, or skips rows, the scales are repeated over smaller blocks."""
+    scales, block = whole.scales, list(whole.block)
+    for axis, span in enumerate((rows, columns)):
+        size = block[axis]
+        if span[0] // size != span[-1] // size:
+            block[axis] = math.gcd(size, span.start) if span.step == 1 else 1
+        elif len(span) < whole.codes.shape[axis]:
+            block[axis] = len(span)
+        scales = scales.index_select(axis, torch.tensor(span[:: block[axis]], device=scales.device) // size)
+    return Fp8Matrix(whole.codes[_as_slice(rows), _as_slice(columns)], scales, (block[0], block[1]))
 
 
 def expert_matrices(layout: Layout, expert: int) -> dict[str, StoredMatrix]:

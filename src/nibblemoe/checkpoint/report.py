@@ -76,9 +76,8 @@ def inspect_checkpoint(
             if unsound.isdisjoint(files.file_of[name] for name in names):
                 with report.noting_problems():
                     _survey_layer(report.layers[-1], files, names, config)
-        if all(layer.format == "fp8" for layer in report.layers):
-            cause = "no layer has FP4 experts: all are FP8" if report.layers else "no layer has routed experts"
-            raise files.error(cause)
+        if not report.layers:
+            raise files.error("no layer has routed experts")
         report.problems += _absences(report, files, count if type(count) is int else 0)
     return report
 
@@ -114,10 +113,10 @@ def _survey_layer(report: LayerReport, files: TensorTable, names: list[str], con
     layer = find_layer(files, report.layer, names, config.quantization if config else Quantization())
     scheme, entries = layer.scheme, layer.names.values()
     report.dialect, report.bytes = scheme.dialect, sum(entry.nbytes for entry in entries)
-    if isinstance(scheme, Fp8Scheme):  # rightly there in a mixed-precision checkpoint, though we cannot run it
-        report.format, report.ok = "fp8", True
-        return
-    report.format = scheme.format.name if isinstance(scheme, Fp4Scheme) else layer.sample.dtype.lower()
+    if isinstance(scheme, Fp4Scheme):
+        report.format = scheme.format.name
+    else:
+        report.format = "fp8" if isinstance(scheme, Fp8Scheme) else layer.sample.dtype.lower()
     if config is None:
         return
     layout = check_layer(layer, config)

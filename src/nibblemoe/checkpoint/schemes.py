@@ -179,7 +179,9 @@ class Fp8Scheme(Scheme):
         return dtypes.get(self.weight, "").startswith("F8")
 
     def shapes(self, rows: int, columns: int, stack: Shape = (), transposed: bool = False) -> dict[str, list[Shape]]:
-        scales = [(*stack, *shape) for shape in self._block_by_shape(rows, columns)]
+        grids = self._block_by_shape(rows, columns)
+        scales = [(*stack, *grid[:: -1 if transposed else 1]) for grid in grids if len(grid) < 4 or not transposed]
+        scales += [(), (1,)]  # one for the whole stack
         return super().shapes(rows, columns, stack, transposed) | {self.scales: scales}
 
     def fault(self, tensors: Tensors) -> tuple[str, str] | None:
@@ -242,6 +244,7 @@ SCHEMES = [
     FP8,
     replace(FP8, scales="weight_scale_inv"),
     replace(FP8, scales="scale"),
+    replace(FP8, scales="scale_inv"),  # as transformers names those of fused experts
     UNQUANTIZED,
 ]
 WRITABLE = [scheme for scheme in SCHEMES if isinstance(scheme, Fp4Scheme) and scheme.declaration]

@@ -11,6 +11,7 @@ from rich.table import Table
 
 from nibblemoe.checkpoint.errors import ranges
 from nibblemoe.checkpoint.report import LayerReport, Report, inspect_checkpoint
+from nibblemoe.formats.spec import FORMATS
 
 
 def inspect(
@@ -48,11 +49,9 @@ def _show(report: Report) -> None:
     Console(markup=False, highlight=False).print(_table(report.layers))
     typer.echo()
     sound = [layer for layer in report.layers if layer.ok]
-    if any(layer.format == "fp8" for layer in sound):
-        typer.echo("FP8 layers cannot be loaded, and were not checked.")
-    if any(layer.dialect == "unquantised" for layer in sound):
-        typer.echo('Unquantised layers load with quantize="nvfp4" or "mxfp4".')
-    if any(layer.format in ("nvfp4", "mxfp4") and not layer.scales_checked for layer in sound):
+    if any(layer.format not in FORMATS for layer in sound):
+        typer.echo('Unquantised and FP8 layers become FP4 with quantize="nvfp4" or "mxfp4".')
+    if any(layer.dialect != "unquantised" and not layer.scales_checked for layer in sound):
         typer.echo("Only headers were fetched; add --download to check the scales too.")
     if not report.problems:
         typer.echo("No problems found.")
