@@ -46,14 +46,14 @@ def _activation(name: str, limit: float | None = None, gated: bool = True) -> di
 
 
 _PLAIN = LayerSpec("nvfp4", 256, 2048, 512, **_activation("silu"))
-_RAGGED = LayerSpec("mxfp4", 1024, 2880, 736, **_activation("swiglu_oai"), weight_on_input=True)
+_RAGGED = LayerSpec("mxfp4", 4096, 2880, 736, **_activation("swiglu_oai"), weight_on_input=True)
 _FULL_RANGE = {"format": "mxfp4", "full_range_up": True, "full_range_down": True}
 
 
 def covering_cases() -> Iterator[Case]:
     yield Case(_PLAIN)
     yield Case(replace(_RAGGED, precision="w4a8"), 16, torch.float16, biased=True)
-    yield Case(replace(_PLAIN, **_FULL_RANGE, **_activation("relu2", gated=False)))
+    yield Case(replace(_PLAIN, **_FULL_RANGE, **_activation("relu2", gated=False)), 64)
 
 
 def all_cases() -> Iterator[Case]:
@@ -61,6 +61,8 @@ def all_cases() -> Iterator[Case]:
     for shape in SHAPES.values():
         sizes = shape.format, shape.experts, shape.hidden, shape.inner
         yield Case(LayerSpec(*sizes, **_activation(shape.activation)), shape.top_k, biased=shape.biases)
+    for top_k in range(17, 65, 7):
+        yield Case(_PLAIN, top_k)
     decodings = product(({"format": "nvfp4"}, {"format": "mxfp4"}, _FULL_RANGE), (torch.bfloat16, torch.float16))
     ungated = replace(_RAGGED, **_activation("gelu", gated=False))
     for (decoding, dtype), layer in product(decodings, (_PLAIN, _RAGGED, ungated)):
@@ -69,10 +71,11 @@ def all_cases() -> Iterator[Case]:
         if isinstance(plan, Direct | Gemv):  # the cases above and below reach the others
             yield Case(_PLAIN, most_top_k(plan), plan=plan)
             yield Case(replace(_RAGGED, hidden=2912, **_FULL_RANGE), most_top_k(plan), torch.float16, True, plan)
-    for name in ACTIVATIONS:
+    for name, form in ACTIVATIONS.items():
+        yield Case(replace(_PLAIN, **_activation(name, 10.0), precision="w4a8"))
+        yield Case(replace(_RAGGED, **_activation(name, 10.0)), biased=True)
         yield Case(replace(_PLAIN, **_activation(name)))
-        yield Case(replace(_PLAIN, **_activation(name, 10.0)))
-        if name != "swiglu_oai":
+        if not form.needs_gate:
             yield Case(replace(_PLAIN, **_activation(name, gated=False)))
 
 

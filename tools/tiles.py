@@ -43,7 +43,7 @@ def covering_plans() -> list[plans.Plan]:
 
 
 def most_top_k(chosen: plans.Plan) -> int:
-    return MAX_TOP_K // chosen.down.split_k if isinstance(chosen, plans.Direct) else MAX_TOP_K
+    return rules.DIRECT_WARPS // chosen.down.split_k if isinstance(chosen, plans.Direct) else MAX_TOP_K
 
 
 def linear_gemvs() -> list[plans.GemvConfig]:

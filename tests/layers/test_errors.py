@@ -31,6 +31,8 @@ def with_scale_byte(weight, expert, byte):
         ({"activation": "swiglu_oai", "alpha": float("inf")}, "alpha must be a positive, finite"),
         ({"gate": None, "limit": 7.0}, "limit clamps a gate"),
         ({"gate": None, "activation": "swiglu_oai"}, "needs a gate"),
+        ({"gate": None, "activation": "situ"}, "needs a gate"),
+        ({"activation": "situ", "limit": float("inf")}, "limit of 'situ' must be from"),
         ({"gate": None, "gate_bias": torch.zeros(4, 32)}, "gate_bias is given, and gate is None"),
         ({"precision": "w2a2"}, "precision must be one of w4a16, w4a8, w4a4, got 'w2a2'"),
         ({"weight_on_input": "no"}, "weight_on_input must be True or False"),
@@ -47,7 +49,7 @@ def with_scale_byte(weight, expert, byte):
             {"up": Fp4Tensor(GIVEN["up"].codes, GIVEN["up"].scales, 1e38)},
             "up.global_scale of expert 0: 1e\\+38 is over",
         ),
-        ({"gate": None, "up": identity(16, 1025), "down": identity(16, 1025)}, "at most 1024 experts, got 1025"),
+        ({"gate": None, "up": identity(16, 4097), "down": identity(16, 4097)}, "at most 4096 experts, got 4097"),
     ],
 )
 def test_constructor(change, message):
@@ -62,7 +64,7 @@ def test_constructor(change, message):
         (0, lambda x: x[None], r"x must be \[T, 64\], got \(1, 4, 64\)"),
         (0, lambda x: x.double(), "x must be bfloat16 or float16.*got torch.float64"),
         (1, lambda ids: ids[:3], r"topk_ids must be \[4, k\].*got \(3, 2\)"),
-        (1, lambda ids: ids.repeat(1, 9), r"k from 1 to 16, got \(4, 18\)"),
+        (1, lambda ids: ids.repeat(1, 33), r"k from 1 to 64, got \(4, 66\)"),
         (1, lambda ids: ids.float(), "topk_ids must be int32 or int64, got torch.float32"),
         (1, lambda ids: ids.tolist(), "topk_ids must be a tensor, got list"),
         (2, lambda weights: weights.new_ones(4, 3), r"topk_weights must be \(4, 2\) like topk_ids, got \(4, 3\)"),
@@ -111,7 +113,7 @@ def test_total_experts(total):
 
 
 @pytest.mark.parametrize(
-    ("given", "message"), [((-1, 2), "max_tokens must be"), ((8, 17), "top_k must be"), ((8, 2.0), "top_k must be")]
+    ("given", "message"), [((-1, 2), "max_tokens must be"), ((8, 65), "top_k must be"), ((8, 2.0), "top_k must be")]
 )
 def test_warmup(given, message):
     with pytest.raises(ValueError, match=message):

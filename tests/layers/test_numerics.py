@@ -122,9 +122,31 @@ def test_clamps(backend, options, expected):
     assert first_outputs(backend, given, [12.0], **options)[0] == pytest.approx(expected, rel=1e-4)
 
 
-def test_nan_passes_through_a_clamp(backend):
+@pytest.mark.parametrize("activation", ["silu", "swiglu_step", "situ"])
+def test_nan_passes_through_a_clamp(backend, activation):
     given = {"gate": identity(64), "up": identity(64), "down": identity(64)}
-    assert first_outputs(backend, given, [float("nan")], limit=10.0).isnan().all()
+    assert first_outputs(backend, given, [float("nan")], activation=activation, limit=10.0).isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("options", "function"),
+    [
+        ({"activation": "swiglu_step", "limit": 1.5}, lambda x: (x * x.sigmoid()).clamp(max=1.5) * x.clamp(-1.5, 1.5)),
+        (
+            {"activation": "situ", "alpha": 4, "limit": 25},
+            lambda x: 100 * (x / 4).tanh() * x.sigmoid() * (x / 25).tanh(),
+        ),
+        ({"activation": "situ"}, lambda x: x.tanh() * x.sigmoid() * x),
+    ],
+    ids=["step", "situ", "situ-with-plain-up"],
+)
+def test_bounded_forms_point_by_point(backend, options, function):
+    """Down to sizes at which a tanh made from a sigmoid has no digits left."""
+    sizes = torch.cat([torch.logspace(-9, -1, 12), torch.logspace(-0.7, 1.8, 20)])
+    x = torch.cat([sizes, -sizes]).bfloat16().double()
+    given = {"gate": identity(64), "up": identity(64), "down": identity(64)}
+    out = first_outputs(backend, given, x.tolist(), **options)
+    torch.testing.assert_close(out.double(), function(x), rtol=2**-8, atol=0)
 
 
 def test_experts_without_a_gate_use_all_their_rows(backend):
@@ -152,8 +174,10 @@ def test_activations_match_torch_point_by_point(backend, activation, function):
         (Shape(256, 192, 8, 3), {}),
         (Shape(160, 96, 8, 3, "mxfp4", "swiglu_oai", biases=True), {"alpha": 1.3, "limit": 1.5}),
         (Shape(96, 160, 8, 3, "nvfp4", "relu2", biases=True, gated=False), {"weight_on_input": True}),
+        (Shape(128, 96, 30, 22, "mxfp4", "situ"), {"alpha": 0.5, "limit": 0.7}),
+        (Shape(128, 96, 8, 3, "nvfp4", "swiglu_step"), {"limit": 0.5}),
     ],
-    ids=["swiglu", "gpt-oss", "ungated-weight-on-input"],
+    ids=["swiglu", "gpt-oss", "ungated-weight-on-input", "situ-top-22", "step"],
 )
 def test_random_layers(backend, dtype, shape, options):
     check(arguments(shape) | options, *(batch(shape, tokens, backend, dtype) for tokens in (1, 70)))

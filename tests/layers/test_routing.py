@@ -78,7 +78,9 @@ def test_all_tokens_to_the_last_expert(backend):
     check(arguments(shape), (x, torch.full_like(ids, 35), weights))
 
 
-@pytest.mark.parametrize(("experts", "top_k", "tokens"), [(1, 1, 3), (512, 10, 1), (1024, 16, 70)])
+@pytest.mark.parametrize(
+    ("experts", "top_k", "tokens"), [(1, 1, 3), (512, 10, 1), (1024, 16, 70), (512, 17, 1), (4096, 64, 9)]
+)
 def test_few_and_many_experts(backend, experts, top_k, tokens):
     shape = Shape(64, 64, experts, top_k)
     check(arguments(shape), batch(shape, tokens, backend))

@@ -82,7 +82,7 @@ def test_any_offsets_mean_what_they_do_for_16_bit_weights(device, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("experts", "count"), [(1024, 300), (1024, 70_000), (3, 140_000)])
+@pytest.mark.parametrize(("experts", "count"), [(1024, 300), (4096, 70_000), (3, 140_000)])
 def test_many_experts_and_many_rows(experts, count):
     given = on("cuda", arguments(Shape(64, 64, experts, 1)))
     rows, layer = randn(count, 64, dtype=torch.bfloat16).cuda(), nm.Fp4Experts(**given)

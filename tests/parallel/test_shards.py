@@ -134,7 +134,7 @@ def test_a_shard_refuses_the_calls_that_a_layer_does(rank):
     for call, error, message in [
         ((x[:, :16], ids, weights), ValueError, r"x must be \[T, 32\]"),
         ((x, ids[:2], weights), ValueError, r"topk_ids must be \[3, k\]"),
-        ((x, ids[:, :0], weights[:, :0]), ValueError, "k from 1 to 16"),
+        ((x, ids[:, :0], weights[:, :0]), ValueError, "k from 1 to 64"),
         ((x, ids, weights[:2]), ValueError, "topk_weights must be"),
         ((x.to("meta"), ids, weights), ValueError, "x is on meta and the layer's weights are on cpu"),
         ((x.double(), ids, weights), TypeError, "x must be bfloat16"),

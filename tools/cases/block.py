@@ -37,6 +37,8 @@ def _routers(gpu: Gpu, everything: bool) -> Iterator[Launch]:
     if everything:
         yield from routing.schedule(gpu, _meta(4, 128), None, None, *out, "softmax", False, 1, 1, 1.0)
         yield from routing.schedule(gpu, _meta(4, 384), _meta(384), None, *out, "sqrt_softplus", True, 1, 1, 1.0)
+        most = _meta(4, 64, dtype=torch.int32), _meta(4, 64)
+        yield from routing.schedule(gpu, _meta(4, 4096), _meta(4096), None, *most, "sigmoid", True, 1, 1, 1.0)
         yield from routing.schedule(gpu, _meta(4, 4096), None, out[0], *out, "sqrt_softplus", True, 1, 1, 1.0)
 
 

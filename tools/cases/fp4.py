@@ -101,6 +101,9 @@ def _stages(gpu: Gpu, everything: bool) -> Iterator[Launch]:
             rows, out = (_meta(count, size, dtype=dtype) for size in (spec.columns, spec.matrices * spec.rows))
             yield from grouped.schedule(gpu, rows, spec, packed, _meta(65, dtype=torch.int32), 0, out)
         yield from dequantize.schedule(gpu, out, spec, packed)
+        if everything:
+            most = packed_on_meta(spec.as_layer(4096).up, False), _meta(4097, dtype=torch.int32)
+            yield grouped.schedule(gpu, rows, spec, *most, 0, out)[0]
         if gpu.block_scaled_mma:
             packed = packed_on_meta(spec.as_layer(64).up, False, block_scaled=True)
             yield from dequantize.schedule(gpu, out, replace(spec, block_scaled=True, full_range=False), packed)

@@ -45,7 +45,7 @@ class Packed(NamedTuple):
     input_scales: torch.Tensor | None = None  # float32 [E, matrices], of which w4a4 takes the larger; 0 is dynamic
 
 
-MAX_TOP_K = 16
+MAX_TOP_K = 64
 
 # Exported graphs hold these keys.
 _KEYS = {"full_range": "wide", "full_range_up": "wide_up", "full_range_down": "wide_down", "block_scaled": "native"}

@@ -9,7 +9,7 @@ from nibblemoe.formats.tensor import scale_fault
 from nibblemoe.kernels.layouts.records import MAX_NVFP4_GLOBAL_SCALE
 from nibblemoe.layers.store import Projection, expert_groups
 
-MAX_EXPERTS = 1024
+MAX_EXPERTS = 4096
 PRECISIONS = ("w4a16", "w4a8", "w4a4")
 LINEAR_PRECISIONS = ("w4a16", "w4a4")
 

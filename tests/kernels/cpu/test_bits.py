@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from nibblemoe import Fp4Experts, Fp4GroupedLinear, Fp4Linear
+from nibblemoe.formats.activation import ACTIVATIONS
 from nibblemoe.formats.spec import FORMATS
 from nibblemoe.kernels.cpu import choice, fused
 from nibblemoe.kernels.cpu.instructions import INSTRUCTION_SETS
@@ -120,20 +121,22 @@ def test_w4a4_rounds_as_the_reference_does(format, scale):
     assert torch.equal(layer(x), fp4_rows(x, format, None if scale is None else torch.tensor(scale)))
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu2", "swiglu_oai"])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations_hold_float32_precision_over_the_whole_range(activation):
     sizes = torch.cat([torch.linspace(0, 20, 2048), torch.logspace(-30, 12, 1024)])
     x = torch.cat([sizes, -sizes]).view(-1, 64)
     given = {"gate": identity(64), "up": identity(64), "down": identity(64), "activation": activation}
-    exact = x.double()
+    exact, options = x.double(), {"alpha": 4, "limit": 25} if activation == "situ" else {}
     expected = {
         "silu": exact.sigmoid() * exact**2,
         "gelu": (-exact / 2**0.5).erfc() / 2 * exact**2,
         "gelu_tanh": (2 * (2 / torch.pi) ** 0.5 * (exact + 0.044715 * exact**3)).sigmoid() * exact**2,
         "relu2": exact.relu() ** 2 * exact,
         "swiglu_oai": (1.702 * exact.clamp(max=7)).sigmoid() * exact.clamp(max=7) * (exact.clamp(-7, 7) + 1),
+        "swiglu_step": (exact.sigmoid() * exact).clamp(max=7) * exact.clamp(-7, 7),
+        "situ": 4 * (exact / 4).tanh() * exact.sigmoid() * 25 * (exact / 25).tanh(),
     }
-    out = Fp4Experts(**given)(*to_first_expert(x))
+    out = Fp4Experts(**given, **options)(*to_first_expert(x))
     torch.testing.assert_close(out.double(), expected[activation], rtol=1e-6, atol=1e-9)
 
 
@@ -141,7 +144,7 @@ def test_activations_hold_float32_precision_over_the_whole_range(activation):
 def test_random_options(instructions, seed):
     pick = random.Random(seed)
     format, gated = pick.choice(list(FORMATS)), pick.random() < 0.7
-    activation = pick.choice(["silu", "gelu", "gelu_tanh", "relu2", *["swiglu_oai"] * gated])
+    activation = pick.choice([name for name, form in ACTIVATIONS.items() if gated or not form.needs_gate])
     hidden, inner = (FORMATS[format].block * pick.randint(2, 12) for _ in range(2))
     shape = Shape(hidden, inner, pick.randint(4, 9), pick.randint(1, 4), format, activation, pick.random() < 0.5, gated)
     given = arguments(shape, seed) | {

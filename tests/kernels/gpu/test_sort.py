@@ -9,7 +9,7 @@ from nibblemoe import Fp4Experts
 from nibblemoe.kernels.gpu.moe import experts, schedule
 from nibblemoe.kernels.tuning import fp4 as rules
 from nibblemoe.measure.shapes import Shape
-from tests.builders import arguments, batch, on, poisoned
+from tests.builders import arguments, batch, check, on, poisoned
 
 pytestmark = pytest.mark.gpu
 
@@ -25,7 +25,7 @@ def stages(layer, x, ids, weights):
     return [dict(zip(launch.kernel.arg_names, launch.arguments, strict=False)) for launch in launches]
 
 
-@pytest.mark.parametrize(("count", "tokens"), [(1, 8192), (7, 129), (256, 8192), (1024, 1000)])
+@pytest.mark.parametrize(("count", "tokens"), [(1, 8192), (7, 129), (256, 8192), (1024, 1000), (4096, 8192)])
 def test_the_sort_places_each_valid_pair_once_and_tiles_cover_the_places(count, tokens):
     shape = Shape(64, 64, count, 1)
     generator = torch.Generator("cuda").manual_seed(0)
@@ -43,3 +43,11 @@ def test_the_sort_places_each_valid_pair_once_and_tiles_cover_the_places(count, 
     first, expert, pairs = used >> 32, used >> 16 & 0xFFFF, used & 0xFFFF
     assert torch.equal(first, pairs.cumsum(0) - pairs)
     assert torch.equal(expert.repeat_interleave(pairs)[pair_to_row[valid]], ids[valid].long())
+
+
+def test_the_most_tiles_that_a_call_can_have():
+    """One pair for each of 4096 experts, and all the others for one."""
+    shape = Shape(64, 64, 4096, 64)
+    x, _, weights = batch(shape, 1024, "cuda")
+    ids = torch.arange(1 << 16, device="cuda").clamp(max=4095).view(1024, 64)
+    check(arguments(shape), (x, ids, weights))

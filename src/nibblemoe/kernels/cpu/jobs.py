@@ -16,7 +16,7 @@ TILE_FLOATS = 8192  # 32 KB
 # The bfloat16 instruction flushes subnormal values. With no operand but 0 under this, no sum is subnormal.
 SMALLEST_BFLOAT16_OPERAND = 2.0**-55
 
-NO_ACTIVATION, SIGMOID, RELU2, ERF = range(4)
+NO_ACTIVATION, SIGMOID, RELU2, ERF, SITU = range(5)
 FP8, FP8_FROM_BFLOAT16, FP4 = range(3)
 
 # Addresses, and what they point to. Compiled code indexes them as C does. `list[Job]` is the address of a record.
@@ -51,11 +51,12 @@ class Gemm(NamedTuple):
     weigh_inputs: int = False
     weigh_outputs: int = False
     combine: int = False  # the output has a row for each token, the sum of its pairs, and not one for each pair
-    activation: int = NO_ACTIVATION
-    slope: float = 1.0  # SIGMOID is gate * sigmoid(slope * gate + cubic * gate^3)
+    activation: int = NO_ACTIVATION  # the rest is a `Curve`, but that cubic has been multiplied by slope
+    slope: float = 1.0
     cubic: float = 0.0
     limit: float = float("inf")
     up_offset: float = 0.0
+    clamps_after: int = False
 
 
 class GemmJob(NamedTuple):

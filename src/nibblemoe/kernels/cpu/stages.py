@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from dataclasses import astuple, replace
+from dataclasses import asdict, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from nibblemoe.kernels.cpu import jobs
 from nibblemoe.kernels.layouts.strips import stored_shape
 from nibblemoe.kernels.spec import Geometry, LayerSpec, LinearSpec, Packed
 
-_CURVES = {"sigmoid": jobs.SIGMOID, "erf": jobs.ERF, "relu2": jobs.RELU2}
+_CURVES = {"sigmoid": jobs.SIGMOID, "erf": jobs.ERF, "relu2": jobs.RELU2, "situ": jobs.SITU}
 
 
 class Stage(NamedTuple):
@@ -36,10 +36,11 @@ class Stage(NamedTuple):
 def expert_stages(layer: LayerSpec) -> tuple[Stage, Stage]:
     on_input, by_block = layer.weight_on_input, not layer.batch_invariant
     first = on_input and layer.precision == "w4a4"  # elsewhere, weighing the accumulators comes to the same
-    kind, slope, cubic, up_offset, limit = astuple(layer.activation.curve)
-    activation = {"activation": _CURVES[kind], "slope": slope, "cubic": cubic * slope, "up_offset": up_offset}
+    curve = layer.activation.curve
+    activation = asdict(curve) | {"cubic": curve.cubic * curve.slope, "limit": curve.limit or math.inf}
+    activation["activation"] = _CURVES[activation.pop("kind")]
     return (
-        _stage(layer.up, first, by_block, weigh_inputs=on_input and not first, limit=limit or math.inf, **activation),
+        _stage(layer.up, first, by_block, weigh_inputs=on_input and not first, **activation),
         _stage(layer.down, False, by_block, weigh_outputs=not on_input, combine=True),
     )
 

@@ -10,7 +10,7 @@ from nibblemoe.kernels.tuning.planner import planner
 from nibblemoe.kernels.tuning.plans import BlockScaled, Direct, Gemv, GemvConfig, Mma, Plan, Tiled, Wgmma
 
 _FP8_PAIRS = 48  # an expert, from which FP8 gains on large experts, and loses under 5% on small ones
-_DIRECT_WARPS = 16  # of a program, which takes all of a token's pairs
+DIRECT_WARPS = 16  # of a program, which takes all of a token's pairs
 
 BLOCK_SCALED_WIDTHS = 16, 128
 SMALL_WGMMA = Wgmma((16, 32, 64, 96), 10, spare_shifts=True)
@@ -43,7 +43,7 @@ def _faults(plan: Plan, layer: LayerSpec, tokens: int, top_k: int, gpu: Gpu, fp1
     if isinstance(plan, Direct):
         faults["w4a4 needs sorted rows"] = layer.precision == "w4a4"
         faults["it takes a width of 8 and one group"] = {(each.width, each.groups) for each in (up, down)} != {(8, 1)}
-        faults[f"top-{top_k} needs too many warps"] = down.split_k * top_k > _DIRECT_WARPS
+        faults[f"top-{top_k} needs too many warps"] = down.split_k * top_k > DIRECT_WARPS
     elif isinstance(plan, Gemv):
         faults["it takes one width, and two tiles a warp"] = (up.width, up.m_tiles, down.m_tiles) != (down.width, 2, 2)
     elif getattr(plan, "fp8", False):
@@ -63,7 +63,8 @@ def experts(layer: LayerSpec, tokens: int, top_k: int, gpu: Gpu, fp16: bool) -> 
     repeats = pairs * (pairs - top_k) * layer.experts / (2 * layer.routed_experts**2)
     idle = pairs * (1 - layer.experts / layer.routed_experts)  # whose warps still dequantise, in the down GEMM
     repeated = (repeats * (layer.up.matrices + 1) + idle) * layer.hidden * layer.inner
-    if repeated <= gpu.repeated_weights and layer.precision != "w4a4":  # which rounds its rows in sorted order
+    unsorted = top_k <= DIRECT_WARPS and layer.precision != "w4a4"  # which rounds its rows in sorted order
+    if unsorted and repeated <= gpu.repeated_weights:
         return direct(layer, tokens, top_k, gpu)
     return gemv(layer, tokens, top_k, gpu)
 
@@ -104,7 +105,7 @@ def direct(layer: LayerSpec, tokens: int, top_k: int, gpu: Gpu) -> Direct:
         deep = [(4, 2)] if steps <= 32 else []  # with a longer K, one step at a time measures faster
         up = _one_wave(gpu, pairs * groups, *deep, (4, 1), (2, 2), (2, 1)) or GemvConfig(2, 2, 2)
     warps = 2 * pairs * down_groups
-    split = _power_of_two(min(resident // 2 // warps, down_steps // 4, _DIRECT_WARPS // top_k))
+    split = _power_of_two(min(resident // 2 // warps, down_steps // 4, DIRECT_WARPS // top_k))
     return Direct(up, GemvConfig(split, 1, 4 if 2 * split * warps <= resident else 2))
 
 

@@ -158,4 +158,5 @@ def _combine(call: Call, rows: torch.Tensor, pair_to_row: torch.Tensor) -> Launc
     layer, (tokens, top_k) = call.layer, call.ids.shape
     grid = tokens * -(-layer.hidden // combine.COLUMNS), 1, 1
     arguments = rows, pair_to_row, None if layer.weight_on_input else call.weights, call.out, layer.hidden // 16
-    return Launch(combine.combine, grid, combine.WARPS, arguments, (top_k, combine.COLUMNS), last=True)
+    constants = combine.slots_for(top_k), combine.COLUMNS
+    return Launch(combine.combine, grid, combine.WARPS, (*arguments, top_k), constants, last=True)

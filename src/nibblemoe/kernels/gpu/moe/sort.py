@@ -84,13 +84,14 @@ def _list_tiles(
         units = (total + TILING.unit - 1) // TILING.unit
         narrow_units = gl.maximum(units // gl.maximum(count, 1), 1)
         wide = units - narrow_units * count  # tiles of one unit more
-        # One scan serves all widths: a 12-bit field for each, the narrowest lowest.
+        # One scan serves all widths: a 13-bit field for each, the narrowest lowest. 65,536 pairs of 4096 experts make
+        # under 2^13 tiles, and under 2^11 of the widest.
         gl.static_assert(TILING.width <= 5 * TILING.unit)
-        field = (12 * narrow_units - 12).to(gl.int64)
-        fields = (count - wide + (wide << 12)).to(gl.int64) << field
+        field = (13 * narrow_units - 13).to(gl.int64)
+        fields = (count - wide + (wide << 13)).to(gl.int64) << field
         acc = gl.sum(fields, 0)
-        index = (_before(fields) + (acc >> 12) + (acc >> 24) + (acc >> 36) + (acc >> 48) >> field).to(gl.int32)
-        wide_index, narrow_index = index >> 12 & 0xFFF, index & 0xFFF
+        index = (_before(fields) + (acc >> 13) + (acc >> 26) + (acc >> 39) + (acc >> 52) >> field).to(gl.int32)
+        wide_index, narrow_index = index >> 13 & 0x1FFF, index & 0x1FFF
     expert = gl.arange(0, total.shape[0], total.type.layout)
     for tile in range(gl.max(count, 0)):
         offset = (tile * narrow_units + gl.minimum(tile, wide)) * TILING.unit
