@@ -4,13 +4,16 @@ import hashlib
 import json
 import re
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
 import nibblemoe as nm
+from nibblemoe.checkpoint.io import open_source, open_tensors
 from nibblemoe.checkpoint.report import inspect_checkpoint
 from tests.checkpoint.builders import INDEX, MODELS, assert_reproduces
 
@@ -21,6 +24,9 @@ SHARDS = [f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)]
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         files = self.server.files
+        for part, status in self.server.failures.items():
+            if part in self.path:
+                return self.reply(status, b"") if status else None
         if self.path.startswith(f"/api/models/{REPO}/tree/{COMMIT}"):
             listing = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
             return self.reply(200, json.dumps(listing).encode())
@@ -56,7 +62,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files = {path.name: path.read_bytes() for path in (MODELS / MODEL).iterdir()}
-        server.branch, server.downloaded = "main", []
+        server.branch, server.downloaded, server.failures = "main", [], {}
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
         monkeypatch.setattr(constants, "ENDPOINT", url)
@@ -66,6 +72,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(huggingface_hub.list_repo_files.__self__, "endpoint", url)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda _: None, time=time.time))
         huggingface_hub.close_session()
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -129,3 +136,53 @@ def test_inspect_fetches_only_headers_unless_asked(hub):
     assert sorted(hub.downloaded) == ["config.json", INDEX]
     assert layers(download=True) == [("nvfp4", 8, True)] * 2
     assert layers() == [("nvfp4", 8, True)] * 2
+
+
+@pytest.mark.parametrize("status", [503, 429, 500, 403, 401, None], ids=lambda status: str(status or "hangs up"))
+@pytest.mark.parametrize("file", [INDEX, "generation_config.json"])
+def test_only_a_404_is_a_missing_file(hub, file, status):
+    hub.files["generation_config.json"] = b"{}"
+    source, hub.failures = open_source(REPO), {file: status}
+    with pytest.raises(nm.CheckpointError, match=f"{REPO}/{file}: cannot be downloaded: .*{status or ''}"):
+        source.read_json(file)
+    hub.failures = {file: 404}
+    assert source.read_json(file) is None
+
+
+def test_a_listing_that_fails_is_not_taken_from_the_cache(hub):
+    assert_reproduces(REPO, MODEL)
+    hub.failures = {"/tree/": 503}
+    with pytest.raises(nm.CheckpointError, match=r"cannot list its files: .*503"):
+        open_source(REPO).files()
+
+
+@pytest.mark.parametrize("status", [503, None], ids=["503", "out of reach"])
+def test_a_cached_layer_loads_while_the_hub_is_down(hub, status):
+    assert_reproduces(REPO, MODEL)
+    hub.failures = {"/": status}
+    if status is None:
+        hub.shutdown()
+        hub.server_close()
+    assert_reproduces(REPO, MODEL)
+
+
+def test_a_repository_in_mistrals_form(hub, monkeypatch):
+    names = {name: name.replace("model", "consolidated").replace("config", "params") for name in hub.files}
+    hub.files = {names[name]: data for name, data in hub.files.items()}
+    hub.files[names[INDEX]] = hub.files[names[INDEX]].replace(b"model-", b"consolidated-")
+    hub.failures = {"config.json": 503}
+    with pytest.raises(nm.CheckpointError, match=r"no config\.json for it: .*503"):
+        open_source(REPO)
+    hub.failures = {}
+    for offline in False, True:
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        source = open_source(REPO)
+        assert source.config_file == "params.json"
+        assert set(open_tensors(source).file_of.values()) == {names[shard] for shard in SHARDS}
+
+
+def test_one_file_beside_the_shards_on_the_hub(hub, caplog):
+    hub.files["model.safetensors"] = hub.files[SHARDS[0]]
+    assert_reproduces(REPO, MODEL)
+    assert "holds both model.safetensors and the shards" in caplog.text
+    assert "model.safetensors" not in hub.downloaded

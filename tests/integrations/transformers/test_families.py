@@ -10,7 +10,7 @@ import torch
 
 import nibblemoe as nm
 from nibblemoe.checkpoint.export import quantize_checkpoint
-from nibblemoe.checkpoint.io.source import open_source
+from nibblemoe.checkpoint.io import open_source
 from nibblemoe.checkpoint.models.config import ModelConfig
 from nibblemoe.integrations.transformers.decode import stream_tokens
 from nibblemoe.integrations.transformers.linears import Fp8Linear

@@ -7,22 +7,21 @@ stay resident and would double the memory of loading a layer.
 from __future__ import annotations
 
 import json
-import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from pathlib import Path, PureWindowsPath
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
 from nibblemoe.checkpoint.errors import CheckpointError
+from nibblemoe.checkpoint.io.discovery import INDEX, SINGLE, find_weights, is_usual
+from nibblemoe.checkpoint.io.opened import OpenedFile
 from nibblemoe.checkpoint.io.source import Folder
 from nibblemoe.checkpoint.io.tensors import DTYPES, Entry, TensorTable
 
-INDEX = "model.safetensors.index.json"
-SINGLE = "model.safetensors"
-_SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{1,6})-of-(?P<count>\d{1,6})\.safetensors")
+__all__ = ["INDEX", "SINGLE", "SafetensorsTable"]
+
 _MAX_HEADER = 100_000_000  # the format's own limit
 
 
@@ -30,25 +29,17 @@ _MAX_HEADER = 100_000_000  # the format's own limit
 class _Entry(Entry):
     """Its `position` is that of its first byte."""
 
-    path: Path | None
+    opened: OpenedFile | None
 
     def read(self, *index: int | slice) -> torch.Tensor:
-        assert self.path is not None
+        assert self.opened is not None
         part = torch.empty(self.shape, dtype=DTYPES[self.dtype], device="meta")[index]
-        data = torch.empty(part.nbytes, dtype=torch.uint8, device="cpu")
-        try:
-            if part.is_contiguous():
-                with self.path.open("rb") as file:
-                    file.seek(self.position + int(part.storage_offset()) * part.itemsize)
-                    if file.readinto(data.numpy().data) != len(data):
-                        raise EOFError
-            else:  # thousands of short runs of bytes, so they are copied out of a mapping, which ends with the call
-                stored = np.memmap(self.path, np.uint8, "r", self.position, (*self.shape, part.itemsize))
-                data.numpy().reshape(*part.shape, part.itemsize)[:] = stored[index]
-        except OSError as error:
-            raise self.error(f"cannot be read: {error.strerror}") from error
-        except (EOFError, ValueError) as error:
-            raise self.error("the file was truncated while it was being read") from error
+        # One read from its first element to its last, since a slice of columns is thousands of short runs.
+        span = part.numel() and 1 + sum((size - 1) * step for size, step in zip(part.shape, part.stride(), strict=True))
+        start, width = int(part.storage_offset()), part.itemsize
+        data = self.opened.read(self.position + start * width, span * width, str(self))
+        if not part.is_contiguous():
+            data = data.as_strided((*part.shape, width), (*(step * width for step in part.stride()), 1)).contiguous()
         return data.view(part.dtype).view(part.shape)
 
 
@@ -57,116 +48,60 @@ class SafetensorsTable(TensorTable):
         self.source = source
         self._download = download
         self._headers: dict[str, dict[str, Entry]] = {}
-        index = source.read_json(INDEX)
-        if index is not None and _is_left_over(source, self._from_index(index)):
-            index = None
-        self.file_of = self._from_headers() if index is None else self._from_index(index)
-        self.listing = INDEX if index is not None else next(iter(self._headers))
+        self._remote: dict[str, dict[str, Entry]] = {}
+        self.listing, self.file_of = find_weights(source, self._names_in)
 
     def header(self, file: str, wanted: str | None = None) -> dict[str, Entry]:
         if file not in self._headers:
+            remote = None if self._download else self._remote_header(file)
             where = self.source.where(file)
-            remote = None if self._download else self.source.remote_header(file)
-            if remote is not None:
-                self._headers[file] = _entries(remote, where, None, 0)
-            else:
-                self._headers[file] = _read_header(self.source.fetch(file), where, wanted)
+            self._headers[file] = _read_header(self.source.open(file), where, wanted) if remote is None else remote
         return self._headers[file]
 
-    def _from_index(self, index: dict[str, Any]) -> dict[str, str]:
-        where, file_of = self.source.where(INDEX), index.get("weight_map")
-        if not isinstance(file_of, dict):
-            raise CheckpointError(f"{where}: has no weight_map from tensors to files")
-        sound = set()
-        for name, file in file_of.items():
-            if not isinstance(file, str):
-                raise CheckpointError(f"{where}: {name}: must map to a file name, got {file!r}")
-            if file in sound:
-                continue
-            # Judged by its spelling, since the hub cache's links rightly lead out of the folder. A Windows path
-            # knows both separators and drive letters.
-            path = PureWindowsPath(file)
-            if path.anchor or ".." in path.parts:
-                raise CheckpointError(f"{where}: {name}: {file!r} points outside the checkpoint's folder")
-            if path.suffix != ".safetensors":
-                raise CheckpointError(f"{where}: {name}: {file!r} is not a safetensors file, and no other is read")
-            sound.add(file)
-        return file_of
+    def _names_in(self, file: str) -> Collection[str]:
+        """A file that may be no part of the model is not downloaded to find out."""
+        remote = None if self._download and is_usual(file) else self._remote_header(file)
+        return self.header(file) if remote is None else remote
 
-    def _from_headers(self) -> dict[str, str]:
-        file_of: dict[str, str] = {}
-        for file in self._unindexed_files():
-            for name, entry in self.header(file).items():
-                if file_of.setdefault(name, file) != file:
-                    raise entry.error(f"is also in {file_of[name]}, and there is no {INDEX} to choose between them")
-        return file_of
-
-    def _unindexed_files(self) -> list[str]:
-        files = self.source.files()
-        if SINGLE in files:
-            return [SINGLE]
-        shards = [match for file in files if file.startswith("model") and (match := _SHARD.fullmatch(file))]
-        if not shards:
-            raise CheckpointError(
-                f"{self.source.where(SINGLE)}: is missing, and there are no shards and no {INDEX}; "
-                "pickled weights (.bin, .pt) are never read"
-            )
-        for stem, count, digits in {(shard["stem"], shard["count"], len(shard["number"])) for shard in shards}:
-            # Most writers count from 1; gpt-oss has a shard 0 as well, and some writers stop one short instead.
-            first = f"{stem}-{0:0{digits}}-of-{count}.safetensors"
-            for number in range(1, int(count) + (first not in files)):
-                file = f"{stem}-{number:0{digits}}-of-{count}.safetensors"
-                if file not in files:
-                    raise CheckpointError(f"{self.source.where(file)}: this shard is missing")
-        return [shard.string for shard in shards]
+    def _remote_header(self, file: str) -> dict[str, Entry] | None:
+        if file not in self._remote and (header := self.source.remote_header(file)) is not None:
+            self._remote[file] = _entries(header, self.source.where(file), None, 0)
+        return self._remote.get(file)
 
 
-def _is_left_over(source: Folder, file_of: dict[str, str]) -> bool:
-    """Saving one file over a sharded checkpoint, transformers removes the shards and leaves their index."""
-    return (source.root / SINGLE).is_file() and not any((source.root / file).exists() for file in {*file_of.values()})
+def _read_header(file: OpenedFile | None, where: str, wanted: str | None) -> dict[str, Entry]:
+    culprit = f"{where}: {wanted}" if wanted else where
+    if file is None:
+        raise CheckpointError(f"{culprit}: the file is missing")
+    with file.reading(culprit) as stream:
+        prefix, size = stream.read(8), file.size
+        length = int.from_bytes(prefix, "little")
+        if prefix == b"version ":
+            raise CheckpointError(f"{culprit}: the file is a Git LFS pointer, not the weights; run `git lfs pull`")
+        if length > _MAX_HEADER:
+            raise CheckpointError(f"{culprit}: the file is not in the safetensors format")
+        if 8 + length > size:
+            raise CheckpointError(f"{culprit}: the file is truncated: it ends inside its header, after {size} bytes")
+        try:
+            entries = _entries(json.loads(stream.read(length)), where, file, 8 + length)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise CheckpointError(f"{culprit}: the file's safetensors header is damaged") from error
+        if cut := [entry for entry in entries.values() if entry.position + entry.nbytes > size]:
+            first, needed = min(cut, key=lambda each: each.position), max(each.position + each.nbytes for each in cut)
+            raise first.error(f"the file is truncated at this tensor: it has {size} of {needed} bytes")
+        try:
+            with safe_open(file.path, "numpy"):
+                return entries
+        except SafetensorError as error:
+            raise CheckpointError(f"{culprit}: the file is not valid safetensors: {error}") from error
 
 
-def _read_header(path: Path | None, where: str, wanted: str | None) -> dict[str, Entry]:
-    def fault(cause: str) -> CheckpointError:
-        return CheckpointError(f"{where}: {wanted}: {cause}" if wanted else f"{where}: {cause}")
-
-    if path is None:
-        raise fault("the file is missing")
-    try:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            prefix = file.read(8)
-            length = int.from_bytes(prefix, "little")
-            if prefix == b"version ":
-                raise fault("the file is a Git LFS pointer, not the weights; run `git lfs pull`")
-            if length > _MAX_HEADER:
-                raise fault("the file is not in the safetensors format")
-            if 8 + length > size:
-                raise fault(f"the file is truncated: it ends inside its header, after {size} bytes")
-            text = file.read(length)
-    except OSError as error:
-        raise fault(f"the file cannot be read: {error.strerror}") from error
-    try:
-        entries = _entries(json.loads(text), where, path, 8 + length)
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise fault("the file's safetensors header is damaged") from error
-    cut = [entry for entry in entries.values() if entry.position + entry.nbytes > size]
-    if cut:
-        first, needed = min(cut, key=lambda entry: entry.position), max(entry.position + entry.nbytes for entry in cut)
-        raise first.error(f"the file is truncated at this tensor: it has {size} of {needed} bytes")
-    try:
-        with safe_open(path, "numpy"):
-            return entries
-    except SafetensorError as error:
-        raise fault(f"the file is not valid safetensors: {error}") from error
-
-
-def _entries(header: dict[str, Any], where: str, path: Path | None, data_start: int) -> dict[str, Entry]:
+def _entries(header: dict[str, Any], where: str, file: OpenedFile | None, data_start: int) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     for name, tensor in header.items():
         if name != "__metadata__":
             dtype, shape, (start, end) = tensor["dtype"], tuple(tensor["shape"]), tensor["data_offsets"]
-            entry = _Entry(name, where, dtype, shape, end - start, data_start + start, path is not None, path)
+            entry = _Entry(name, where, dtype, shape, end - start, data_start + start, file is not None, file)
             if dtype == "F4" and shape:  # counted in codes; we count the bytes that hold them
                 entry = replace(entry, dtype="U8", shape=(*shape[:-1], shape[-1] // 2), stored_as=(dtype, shape))
             entries[name] = entry

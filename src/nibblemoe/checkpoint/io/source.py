@@ -1,116 +1,75 @@
-"""Where a checkpoint's files come from: a local folder, or a hub repository that is fetched one file at a time."""
+"""A checkpoint's files in a local folder, and what every other source of files offers too."""
 
 from __future__ import annotations
 
 import json
 import os
-import re
-from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from nibblemoe.checkpoint.errors import CheckpointError, blaming, one_line
+from nibblemoe.checkpoint.errors import CheckpointError
+from nibblemoe.checkpoint.io.opened import OpenedFile
 
 CONFIG = "config.json"
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-
-
-def open_source(checkpoint: str | os.PathLike[str], revision: str | None = None) -> Folder:
-    """An existing folder wins over a hub id of the same name."""
-    if not isinstance(checkpoint, str | os.PathLike):
-        raise TypeError(f"checkpoint must be a folder or a hub id, got {type(checkpoint).__name__}")
-    path = Path(os.path.expanduser(checkpoint))
-    if path.is_dir():
-        if revision is not None:
-            raise ValueError(f"revision applies to a hub id, but {path} is a folder")
-        return Folder(path)
-    if path.exists():
-        raise CheckpointError(f"{path}: is a file; give the folder that holds it and {CONFIG}")
-    if isinstance(checkpoint, str) and _HUB_ID.fullmatch(checkpoint):
-        return Hub(checkpoint, revision)
-    raise CheckpointError(f"{checkpoint}: there is no such folder, and a hub id looks like owner/name")
+PARAMS = "params.json"  # Mistral's
 
 
 class Folder:
     def __init__(self, root: Path):
         self.root = root
         self.name = str(root)
+        self._opened: dict[str, OpenedFile] = {}
+
+    @cached_property
+    def config_file(self) -> str:
+        return PARAMS if self.fetch(CONFIG) is None and self.fetch(PARAMS) else CONFIG
 
     def where(self, file: str) -> str:
         """How messages name a file."""
         return os.path.join(self.name, file)
 
     def files(self) -> list[str]:
-        return sorted(path.name for path in self.root.iterdir())
+        try:
+            return sorted(os.listdir(self.root))
+        except OSError as error:
+            raise CheckpointError(f"{self.name}: cannot list its files: {error.strerror}") from error
+
+    def is_local(self, file: str) -> bool:
+        return os.path.isfile(self.root / file)
+
+    def shows(self, file: str) -> bool:
+        """Whether the file is seen to be there, without a download."""
+        return self.is_local(file)
 
     def fetch(self, file: str) -> Path | None:
         """The file's local path, or None if the checkpoint has no such file."""
-        path = self.root / file
-        return path if os.path.isfile(path) else None
+        return self.root / file if self.is_local(file) else None
+
+    def open(self, file: str) -> OpenedFile | None:
+        """As `fetch`, and from now on it is an error for the file to change."""
+        if file not in self._opened and (path := self.fetch(file)):
+            self._opened[file] = OpenedFile(path, self.where(file))
+        return self._opened.get(file)
+
+    def check_unchanged(self) -> None:
+        """After the last read: a file that changed once it had been read may be of another save than the rest."""
+        for file in self._opened.values():
+            file.check_unchanged()
 
     def remote_header(self, file: str) -> dict[str, Any] | None:
         """The header of a safetensors file that `fetch` would have to download; None for any other."""
         return None
 
     def read_json(self, file: str) -> dict[str, Any] | None:
-        path = self.fetch(file)
-        if path is None:
+        if (opened := self.open(file)) is None:
             return None
+        with opened.reading() as stream:
+            text = stream.read()
         try:
-            content = json.loads(path.read_bytes())  # given bytes, json detects UTF-16 and skips a byte-order mark
-        except OSError as error:
-            raise CheckpointError(f"{self.where(file)}: cannot be read: {error.strerror}") from error
+            content = json.loads(text)  # given bytes, json detects UTF-16 and skips a byte-order mark
         except (ValueError, RecursionError) as error:
             raise CheckpointError(f"{self.where(file)}: is not valid JSON: {error}") from error
         if not isinstance(content, dict):
             raise CheckpointError(f"{self.where(file)}: must hold a JSON object, got {type(content).__name__}")
         return content
-
-
-class Hub(Folder):
-    """A repository's snapshot in the hub cache, held at one commit so that all its files belong together.
-
-    The hub's client is imported on first use, since it is slow to import. Its transport errors share no base class
-    across its versions, hence the broad handlers.
-    """
-
-    def __init__(self, repo: str, revision: str | None):
-        from huggingface_hub import hf_hub_download
-
-        with blaming(f"{repo}: there is no such folder, and the hub gave no {CONFIG} for it", Exception):
-            config = hf_hub_download(repo, CONFIG, revision=revision)
-        super().__init__(Path(config).parent)
-        self.name, self.commit = repo, self.root.name
-
-    def files(self) -> list[str]:
-        from huggingface_hub import list_repo_files
-
-        try:
-            return list_repo_files(self.name, revision=self.commit)
-        except Exception as error:
-            cached = super().files()
-            if any(file.endswith(".safetensors") for file in cached):
-                return cached
-            raise CheckpointError(f"{self.name}: cannot list its files: {one_line(error)}") from error
-
-    def fetch(self, file: str) -> Path | None:
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-
-        try:
-            return Path(hf_hub_download(self.name, file, revision=self.commit))
-        except Exception as error:
-            # Offline, a JSON file that was never cached counts as absent: most of them are optional.
-            offline = isinstance(error, LocalEntryNotFoundError)
-            if isinstance(error, EntryNotFoundError) and (not offline or file.endswith(".json")):
-                return None
-            raise CheckpointError(f"{self.where(file)}: cannot be downloaded: {one_line(error)}") from error
-
-    def remote_header(self, file: str) -> dict[str, Any] | None:
-        from huggingface_hub import parse_safetensors_file_metadata
-
-        if super().fetch(file) is not None:
-            return None
-        with blaming(f"{self.where(file)}: cannot fetch its header", Exception):
-            header = parse_safetensors_file_metadata(self.name, file, revision=self.commit)
-        return {name: asdict(tensor) for name, tensor in header.tensors.items()}

@@ -1,0 +1,114 @@
+"""A hub repository, fetched one file at a time.
+
+The hub's client is imported on first use, since it is slow to import. Its transport errors share no base class across
+its versions, hence the broad handlers.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from nibblemoe.checkpoint.errors import CheckpointError, blaming, one_line
+from nibblemoe.checkpoint.io.source import CONFIG, PARAMS, Folder
+
+
+class Hub(Folder):
+    """A repository's snapshot in the hub cache, held at one commit so that all its files belong together."""
+
+    def __init__(self, repo: str, snapshot: Path):
+        super().__init__(snapshot)
+        self.name, self.commit = repo, snapshot.name
+
+    @staticmethod
+    def with_config(repo: str, revision: str | None) -> Hub:
+        from huggingface_hub import hf_hub_download
+
+        try:
+            return Hub(repo, Path(hf_hub_download(repo, CONFIG, revision=revision)).parent)
+        except Exception as error:
+            if _is_absent(error) or _is_unanswered(error):
+                try:
+                    return Hub(repo, Path(hf_hub_download(repo, PARAMS, revision=revision)).parent)
+                except Exception as second:
+                    if not _is_absent(second) and not _is_unanswered(second):
+                        raise _failure(f"{repo}/{PARAMS}: cannot be downloaded", second) from second
+            raise _failure(f"{repo}: there is no such folder, and the hub gave no {CONFIG} for it", error) from error
+
+    def files(self) -> list[str]:
+        """Offline, those in the cache."""
+        if (listing := self._listing()) is not None:
+            return listing
+        cached = super().files()
+        if not any(file.endswith(".safetensors") for file in cached):
+            raise CheckpointError(f"{self.name}: cannot list its files: the hub is out of reach, or offline mode is on")
+        return cached
+
+    def shows(self, file: str) -> bool:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        if self.is_local(file):
+            return True
+        with suppress(Exception):
+            return bool(get_hf_file_metadata(hf_hub_url(self.name, file, revision=self.commit)))
+        return False
+
+    def fetch(self, file: str) -> Path | None:
+        from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
+
+        if try_to_load_from_cache(self.name, file, revision=self.commit) is _CACHED_NO_EXIST:
+            return None
+        try:
+            return Path(hf_hub_download(self.name, file, revision=self.commit))
+        except Exception as error:
+            # Offline, a JSON file that was never cached counts as absent: most of them are optional.
+            optional = file.endswith(".json") and _is_unanswered(error)
+            if _is_absent(error) or (optional and file not in (self._listing() or ())):
+                return None
+            raise _failure(f"{self.where(file)}: cannot be downloaded", error) from error
+
+    def remote_header(self, file: str) -> dict[str, Any] | None:
+        from huggingface_hub import parse_safetensors_file_metadata
+
+        if self.is_local(file):
+            return None
+        with blaming(f"{self.where(file)}: cannot fetch its header", Exception):
+            header = parse_safetensors_file_metadata(self.name, file, revision=self.commit)
+        return {name: asdict(tensor) for name, tensor in header.tensors.items()}
+
+    def _listing(self) -> list[str] | None:
+        """None where the hub cannot be asked."""
+        from huggingface_hub import list_repo_files
+
+        try:
+            return list_repo_files(self.name, revision=self.commit)
+        except Exception as error:
+            if _status(error) is None:
+                return None
+            raise _failure(f"{self.name}: cannot list its files", error) from error
+
+
+def _status(error: BaseException) -> int | None:
+    """The client wraps a refusal in the error that it also raises offline."""
+    return getattr(getattr(error, "response", None) or getattr(error.__cause__, "response", None), "status_code", None)
+
+
+def _is_absent(error: Exception) -> bool:
+    """A mirror's 404 may lack the header by which the client knows a missing file."""
+    from huggingface_hub.errors import EntryNotFoundError
+
+    return isinstance(error, EntryNotFoundError) and _status(error) == 404
+
+
+def _is_unanswered(error: Exception) -> bool:
+    from huggingface_hub.errors import FileMetadataError, LocalEntryNotFoundError
+
+    answered = _status(error) is not None or isinstance(error.__cause__, FileMetadataError)
+    return isinstance(error, LocalEntryNotFoundError) and not answered
+
+
+def _failure(culprit: str, error: Exception) -> CheckpointError:
+    refusal = None if hasattr(error, "response") or _status(error) is None else error.__cause__
+    return CheckpointError(f"{culprit}: {one_line(refusal if isinstance(refusal, Exception) else error)}")
