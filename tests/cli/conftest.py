@@ -1,9 +1,11 @@
+import shutil
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from nibblemoe.checkpoint.export import quantize_checkpoint
+from tests.checkpoint.builders import editing_json
 
 TEMPLATE = (
     "{% for message in messages %}{{ message.role }} {{ message.content }} {% endfor %}"
@@ -41,3 +43,12 @@ def tiny(tmp_path_factory):
     return SimpleNamespace(
         model=model, tokenizer=tokenizer, original=folder / "original", quantized=folder / "quantized"
     )
+
+
+@pytest.fixture
+def short(tiny, tmp_path):
+    """The quantised model, with 12 positions."""
+    folder = shutil.copytree(tiny.quantized, tmp_path / "short")
+    with editing_json(folder / "config.json") as config:
+        config["max_position_embeddings"] = 12
+    return folder

@@ -158,7 +158,7 @@ def test_a_config_without_top_k_needs_the_option(run, report, unquantised):
         ("--shape 100,64,8,2", "multiple of 16"),
         ("--shape 128,48,8,2 --format mxfp4", "multiple of 32"),
         ("--shape 128,64,2,4", "top_k"),
-        ("--shape 128,64,32,17", "top_k"),
+        ("--shape 128,64,128,65", "top_k"),
         ("--shape 1048576,1048576,512,2", "GB"),
         ("--shape 65536,16,2,1 --tokens 2000000000", "GB"),
         ("--shape 128,64,4,2 --routing skewed", "skewed"),

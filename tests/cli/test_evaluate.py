@@ -1,10 +1,14 @@
 import json
+import os
 import shutil
+import tempfile
+from functools import partial
 
 import pytest
 import torch
 from torch.nn import functional
 
+from nibblemoe.cli import models
 from nibblemoe.integrations import load_model
 from tests.checkpoint.builders import editing_tensors
 from tests.cli.test_main import run
@@ -86,3 +90,41 @@ def test_a_baseline_is_never_completed_with_random_weights(capsys, tiny, text, t
         del tensors["model.norm.weight"]
     status, _, err = evaluate(capsys, tiny.quantized, text, "--baseline", folder)
     assert (status, err) == (1, f"error: {folder}: has no weights for model.norm.weight\n")
+
+
+def test_no_window_is_longer_than_either_models_positions(capsys, tiny, short, text):
+    for whose, arguments in {"model": [short, text], "baseline": [tiny.quantized, text, "--baseline", short]}.items():
+        status, _, err = evaluate(capsys, *arguments, "--context", 13)
+        assert (status, err.count("\n"), f"the {whose} has 12 positions" in err) == (2, 1, True)
+    assert results(capsys, short, text, "--max-tokens", 33)["windows"] == 3
+
+
+def test_the_rest_of_a_long_text_is_not_read(capsys, tiny, text):
+    expected = results(capsys, tiny.quantized, text, "--max-tokens", 100)
+    text.write_bytes(text.read_bytes() + b" w1" * 10**5 + b"\xff")
+    assert results(capsys, tiny.quantized, text, "--max-tokens", 100) == expected
+
+
+def test_the_baselines_logits_have_no_name_that_a_kill_could_leave(capsys, tiny, text, tmp_path, monkeypatch):
+    (folder := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    seen, load = [], models.Subject.load
+    monkeypatch.setattr(models.Subject, "load", lambda *given: seen.append(list(folder.iterdir())) or load(*given))
+    assert results(capsys, tiny.quantized, text, "--baseline", tiny.original)["rows"][0]["kl_divergence"] > 0
+    assert seen == [[]]
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_is_one_line(capsys, tiny, text, monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", partial(open, "/dev/full", "r+b"))
+    status, _, err = evaluate(capsys, tiny.quantized, text, "--baseline", tiny.original, "--max-tokens", 2)
+    assert (status, err.count("\n"), "set TMPDIR" in err) == (1, 1, True)
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_a_perplexity_that_overflows_is_one_line(capsys, short, text, options):
+    with editing_tensors(short / "model.safetensors") as tensors:
+        tensors["lm_head.weight"] *= 1e4
+    status, out, err = evaluate(capsys, short, text, "--context", 12, "--max-tokens", 11, *options)
+    assert (status, out) == (1, "")
+    assert err.splitlines()[-1].startswith("error: the perplexity overflows")

@@ -117,3 +117,29 @@ def test_without_transformers(capsys, tiny, monkeypatch):
     status, _, err = generate(capsys, tiny.quantized, "w1")
     assert (status, err.count("\n")) == (1, 1)
     assert "pip install --upgrade transformers" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["w1 " * 10], "12 positions"),
+        (["w1 " * 10**5, "--raw"], "12 positions"),
+        (["w1 w2 w3"], "--max-new-tokens: 8 is more than 7, since the prompt takes 5 of the model's 12 positions"),
+        (["caf\udce9"], "PROMPT: is not UTF-8"),
+        (["w1", "--system", "caf\udce9"], "--system: is not UTF-8"),
+        (["-"], "standard input: is not UTF-8"),
+        (["w1", "--temperature", "nan"], "temperature"),
+    ],
+)
+def test_what_cannot_run_is_refused_before_the_weights_are_read(capsys, short, monkeypatch, arguments, named):
+    (short / "model.safetensors").unlink()
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("café au lait".encode("latin-1"))))
+    status, out, err = generate(capsys, short, *arguments)
+    assert (bool(status), out, err.count("\n")) == (True, "", 1)
+    assert named in err
+
+
+def test_the_answer_may_fill_the_positions_and_by_default_stops_there(capsys, short):
+    assert outcome(capsys, short, "w1 w2", *EXACTLY)["new_tokens"] == 8
+    status, _, err = run(capsys, "generate", str(short), "w1 w2", *EXACTLY)
+    assert (status, "note: --max-new-tokens is 8, since" in err, "8 tokens after" in err) == (0, True, True)

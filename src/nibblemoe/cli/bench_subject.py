@@ -16,8 +16,6 @@ from nibblemoe.layers.experts import Fp4Experts
 from nibblemoe.measure.inputs import random_weights
 from nibblemoe.measure.shapes import Shape
 
-_TOP_K_KEYS = ("num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_top_k", "moe_topk", "moe_k")
-
 
 @dataclass(frozen=True)
 class Subject:
@@ -61,7 +59,7 @@ def checkpoint_subject(
         layer.hidden_size,
         layer.inner_size,
         layer.num_experts,
-        top_k or _configured_top_k(config),
+        top_k or _configured_top_k(config, index),
         layer.format,
         layer.activation,
         biases=any(key.endswith(".bias") for key in keys),
@@ -71,11 +69,10 @@ def checkpoint_subject(
     return Subject(name, shape, layer)
 
 
-def _configured_top_k(config: ModelConfig) -> int:
-    for key in _TOP_K_KEYS:
-        if type(config.text.get(key)) is int:
-            return config.text[key]
-    raise ValueError(f"{config.where} does not say how many experts a token uses; pass --top-k")
+def _configured_top_k(config: ModelConfig, layer: int) -> int:
+    if (claim := config.describe(layer=layer).top_k) is None:
+        raise ValueError(f"{config.where} does not say how many experts a token uses; pass --top-k")
+    return claim.value
 
 
 def check_memory(size: int, device: torch.device, what: str) -> None:

@@ -4,27 +4,32 @@ import gc
 import json
 import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import IO, Annotated, Any
 
 import torch
 import typer
 from rich.console import Console
 from rich.table import Column, Table
-from safetensors.torch import load_file, save
+from safetensors.torch import load, save
 
 from nibblemoe.cli import models
-from nibblemoe.cli.options import DEVICE_HELP, DTYPES, choice, chosen_device, chosen_dtype, option
+from nibblemoe.cli.options import DTYPES, choice, grouped, option, within
 from nibblemoe.cli.progress import progress_bar
+from nibblemoe.cli.text import opened
+from nibblemoe.generation.prompts import first_tokens
 from nibblemoe.layers.checks import PRECISIONS
 from nibblemoe.measure.quality import Quality, cut_windows, predict, score
 
 _BASELINE = "baseline"
 
 
+@grouped
 def evaluate(
-    model: models.ModelArgument,
+    invocation: typer.Context,
+    options: models.ModelOptions,
     text: Annotated[Path, option(exists=True, dir_okay=False, metavar="FILE", help="The text, in UTF-8.")],
     baseline: Annotated[str | None, option(help="A checkpoint to compare with, such as the 16-bit original.")] = None,
     precision: Annotated[
@@ -32,18 +37,11 @@ def evaluate(
     ] = None,
     context: Annotated[int, typer.Option(min=2, help="Tokens in each window of the text.")] = 512,
     max_tokens: Annotated[int | None, option(min=2, help="Use only the text's first tokens.")] = None,
-    device: Annotated[str | None, option(help=DEVICE_HELP)] = None,
-    experts_device: models.ExpertsDeviceOption = None,
-    dtype: models.DtypeOption = "bf16",
-    format: models.FormatOption = None,
-    method: models.MethodOption = "search",
-    tokenizer: models.TokenizerOption = None,
-    revision: models.RevisionOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
     """Measure perplexity on a text and, with --baseline, KL divergence and top-1 agreement.
 
-    One model is in memory at a time; the baseline's logits wait in a temporary folder.
+    One model is in memory at a time; the baseline's logits wait in a temporary file.
 
     \b
     Examples:
@@ -51,25 +49,25 @@ def evaluate(
       nibblemoe eval granite-nvfp4 --text book.txt --precision w4a16,w4a4 \\
           --baseline ibm-granite/granite-3.1-1b-a400m-instruct
     """
-    where = chosen_device(device)
-    experts = None if experts_device is None else chosen_device(experts_device, "--experts-device")
-    dtype = chosen_dtype(dtype, where)
     names = [name.strip() for given in precision or ["w4a16"] for name in given.split(",")]
     precisions = list(dict.fromkeys(choice(name, PRECISIONS, "--precision") for name in names))
-    subject = models.Subject.checked(model, revision, format, method)
-    windows = _windows(subject.tokenizer(tokenizer), text, context, max_tokens)
+    subject = models.Subject(options)
+    limits = {"the model": subject.positions, "the baseline": baseline and models.positions_of(baseline)}
+    if stated := [(most, whose) for whose, most in limits.items() if isinstance(most, int)]:
+        most, whose = min(stated)
+        context = within(invocation, "context", most, f"{whose} has {most} positions")
+    windows, dtype = _windows(subject.tokenizer(), text, context, max_tokens), subject.dtype
 
     results: dict[str, Quality] = {}
-    with tempfile.TemporaryDirectory(prefix="nibblemoe-eval-") as folder:
-        files = [Path(folder, f"{number}.safetensors") for number in range(len(windows))]
+    with tempfile.TemporaryFile() as file:  # it has no name, so it is gone however the process ends
+        kept = _KeptLogits(file)
         if baseline is not None:
-            logits = predict(models.load_baseline(baseline, where, DTYPES[dtype]), windows)
-            results[_BASELINE] = _score(_BASELINE, windows, _saving(logits, files))
+            logits = predict(models.load_baseline(baseline, subject.device, DTYPES[dtype]), windows)
+            results[_BASELINE] = _score(_BASELINE, windows, map(kept.add, logits))
         for name in precisions:
             gc.collect()  # a model refers to itself, so the last one may still be there
-            logits = predict(subject.load(where, DTYPES[dtype], precision=name, experts_device=experts), windows)
-            saved = None if baseline is None else (load_file(file)["logits"] for file in files)
-            results[name] = _score(name, windows, logits, saved)
+            logits = predict(subject.load(name), windows)
+            results[name] = _score(name, windows, logits, None if baseline is None else kept)
 
     tokens = sum(map(len, windows))
     if as_json:
@@ -84,11 +82,8 @@ def evaluate(
 
 
 def _windows(words: Any, file: Path, length: int, most: int | None) -> list[torch.Tensor]:
-    try:
-        text = file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{file}: is not UTF-8 text: {error.reason} at byte {error.start}") from error
-    tokens = words(text, add_special_tokens=False, verbose=False).input_ids[:most]
+    with opened(file) as stream:
+        tokens = first_tokens(words, stream.read, most)
     # A model that is trained with a first token of its own needs it in every window.
     start = [token for token in words("").input_ids[:1] if token == words.bos_token_id]
     if not (windows := cut_windows(tokens, length, start)):
@@ -96,14 +91,26 @@ def _windows(words: Any, file: Path, length: int, most: int | None) -> list[torc
     return windows
 
 
-def _saving(logits: Iterable[torch.Tensor], files: list[Path]) -> Iterator[torch.Tensor]:
-    for each, file in zip(logits, files, strict=True):
+class _KeptLogits:
+    """Each window's logits, one after another in a file."""
+
+    def __init__(self, file: IO[bytes]):
+        self._file, self._sizes = file, list[int]()
+
+    def add(self, logits: torch.Tensor) -> torch.Tensor:
         try:
-            file.write_bytes(save({"logits": each.contiguous()}))
+            self._sizes.append(self._file.write(save({"logits": logits.contiguous()})))
+            self._file.flush()
         except OSError as error:
-            remedy = "lower --max-tokens, or set TMPDIR"
-            raise OSError(f"{file.parent}: cannot hold the baseline's logits: {error.strerror}; {remedy}") from error
-        yield each
+            with suppress(OSError):  # or closing it would fail again, in other words
+                self._file.close()
+            cause = f"cannot hold the baseline's logits: {error.strerror}; lower --max-tokens, or set TMPDIR"
+            raise OSError(f"{tempfile.gettempdir()}: {cause}") from error
+        return logits
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        self._file.seek(0)
+        return (load(self._file.read(size))["logits"] for size in self._sizes)
 
 
 def _score(
@@ -127,5 +134,5 @@ def _table(results: dict[str, Quality]) -> Table:
     table = Table("", *(Column(heading, justify="right") for heading in headings), box=None, pad_edge=False)
     for name, row in results.items():
         distances = [] if row.kl_divergence is None else [f"{row.kl_divergence:.4f}", f"{row.top1_agreement:.1%}"]
-        table.add_row(name, f"{row.perplexity:.3f}", *distances)
+        table.add_row(name, format(row.perplexity, ".3f" if row.perplexity < 1e9 else ".3e"), *distances)
     return table

@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import torch
@@ -11,9 +12,9 @@ import typer
 from rich.filesize import decimal
 
 from nibblemoe.cli import models
-from nibblemoe.cli.options import DEVICE_HELP, DTYPES, choice, chosen_device, chosen_dtype, device_name, option
-from nibblemoe.generation.prompts import chat_prompt, stop_tokens
-from nibblemoe.layers.checks import PRECISIONS
+from nibblemoe.cli.options import device_name, grouped, option, within
+from nibblemoe.cli.text import checked, opened, prompt_tokens
+from nibblemoe.generation.prompts import chat_text, stop_tokens
 from nibblemoe.measure.memory import peak_gpu_bytes, peak_host_bytes
 
 
@@ -30,8 +31,10 @@ class Outcome:
     peak_gpu_bytes: int | None
 
 
+@grouped
 def generate(
-    model: models.ModelArgument,
+    invocation: typer.Context,
+    options: models.DecodingOptions,
     prompt: Annotated[str, typer.Argument(help="The user's message; - reads standard input.", show_default=False)],
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 256,
     system: Annotated[str | None, option(help="A system message to put before it.")] = None,
@@ -40,17 +43,6 @@ def generate(
     top_k: Annotated[int, typer.Option(min=0, help="Draw from this many tokens; 0 for all.")] = 0,
     top_p: Annotated[float, typer.Option(min=0, max=1, help="Draw from this much of the probability.")] = 1.0,
     seed: Annotated[int | None, option(min=0, max=2**32 - 1, help="Of the draws.")] = None,
-    device: Annotated[str | None, option(help=DEVICE_HELP)] = None,
-    experts_device: models.ExpertsDeviceOption = None,
-    dtype: models.DtypeOption = "bf16",
-    precision: Annotated[str, typer.Option(help=f"One of {', '.join(PRECISIONS)}.")] = "w4a16",
-    compile: Annotated[
-        bool, typer.Option("--compile", help="On a GPU, use torch.compile: a slower start, and faster tokens.")
-    ] = False,
-    format: models.FormatOption = None,
-    method: models.MethodOption = "search",
-    tokenizer: models.TokenizerOption = None,
-    revision: models.RevisionOption = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the text and the figures as JSON, at the end.")
     ] = False,
@@ -65,21 +57,23 @@ def generate(
       nibblemoe generate granite-nvfp4 "What is the capital of France?"
       nibblemoe generate granite-nvfp4 "Once upon a time" --raw --temperature 0.8 --seed 1
     """
-    where = chosen_device(device)
-    experts = None if experts_device is None else chosen_device(experts_device, "--experts-device")
-    dtype, precision = chosen_dtype(dtype, where), choice(precision, PRECISIONS, "--precision")
-    subject = models.Subject.checked(model, revision, format, method)
-    words = subject.tokenizer(tokenizer)
-    ids = _encode(words, typer.get_text_stream("stdin").read() if prompt == "-" else prompt, system, raw)
-    if subject.quantize:
-        typer.echo(f"Loading {subject}", err=True)
-    loaded = subject.load(where, DTYPES[dtype], precision=precision, experts_device=experts)
+    subject = models.Subject(options)
+    words, where, positions = subject.tokenizer(), subject.device, subject.positions
+    if prompt == "-":
+        with opened(Path(prompt)) as stdin:
+            prompt = stdin.read()
+    ids = _encode(words, checked(prompt, "PROMPT"), system and checked(system, "--system"), raw, positions)
+    reason = f"the prompt takes {len(ids)} of the model's {positions} positions"
+    max_new_tokens = within(invocation, "max_new_tokens", positions and positions - len(ids), reason)
 
+    from nibblemoe.generation.sampling import sampler
     from nibblemoe.integrations.transformers.decode import stream_tokens
 
     sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    sampler(**sampling)  # for its checks
+    loaded = subject.load(options.precision)
     stop = stop_tokens(loaded.generation_config, words)
-    stream = stream_tokens(loaded, ids, max_new_tokens=max_new_tokens, stop=stop, compile=compile, **sampling)
+    stream = stream_tokens(loaded, ids, max_new_tokens=max_new_tokens, stop=stop, compile=options.compile, **sampling)
     tokens, seconds = _follow(stream, None if as_json else words)
     outcome = Outcome(
         model=str(subject),
@@ -95,19 +89,20 @@ def generate(
     typer.echo(json.dumps(asdict(outcome), indent=2) if as_json else _report(outcome), err=not as_json)
 
 
-def _encode(words: Any, prompt: str, system: str | None, raw: bool) -> list[int]:
+def _encode(words: Any, prompt: str, system: str | None, raw: bool, positions: int | None) -> list[int]:
     if not prompt.strip():
         raise typer.BadParameter("it is empty", param_hint="PROMPT")
     if raw or not words.chat_template:
         if system is not None:
             cause = "--raw leaves that out" if raw else "this tokenizer has none"
             raise typer.BadParameter(f"it needs a chat template, and {cause}", param_hint="--system")
-        return words(prompt).input_ids
+        return prompt_tokens(words, prompt, positions, special=True)
     turns = [("user", prompt)] if system is None else [("system", system), ("user", prompt)]
     try:
-        return chat_prompt(words, [{"role": role, "content": content} for role, content in turns])
+        text = chat_text(words, [{"role": role, "content": content} for role, content in turns])
     except ValueError as error:
         raise ValueError(f"{error}; --raw leaves it out") from error
+    return prompt_tokens(words, text, positions, special=False)
 
 
 def _follow(stream: Iterable[int], words: Any) -> tuple[list[int], list[float]]:

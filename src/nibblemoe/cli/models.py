@@ -1,4 +1,4 @@
-"""The models and tokenizers that `generate` and `eval` run. transformers is imported only once one is wanted."""
+"""The models and tokenizers that the commands run. transformers is imported only once one is wanted."""
 
 import os
 from dataclasses import dataclass
@@ -11,79 +11,118 @@ import typer
 from nibblemoe.checkpoint.errors import CheckpointError, blaming, listed
 from nibblemoe.checkpoint.io import open_source
 from nibblemoe.checkpoint.models.config import ModelConfig
-from nibblemoe.cli.options import choice, option
+from nibblemoe.cli.options import DEVICE_HELP, DTYPES, choice, chosen_device, chosen_dtype, option
 from nibblemoe.formats.spec import FORMATS
+from nibblemoe.generation.positions import max_positions
 from nibblemoe.integrations.transformers import load_model, require_transformers
+from nibblemoe.layers.checks import PRECISIONS
 from nibblemoe.quantization.weights import METHODS
 
-ModelArgument = Annotated[
-    str, typer.Argument(help="A folder or a hub id. 16-bit experts are quantised on load.", show_default=False)
-]
-FormatOption = Annotated[str | None, option(help="For a 16-bit MODEL: nvfp4, the default, or mxfp4.")]
-MethodOption = Annotated[str, typer.Option(help="For a 16-bit MODEL: search or nearest.")]
-DtypeOption = Annotated[str, typer.Option(help="Of activations: bf16, fp16, or fp32 on the CPU.")]
-ExpertsDeviceOption = Annotated[
-    str | None, option(help="cpu keeps the routed experts off the GPU, and runs them there.")
-]
-TokenizerOption = Annotated[str | None, option(help="A folder or a hub id, in place of MODEL's own.")]
-RevisionOption = Annotated[str | None, option(help="A branch, tag or commit of MODEL on the hub.")]
-
-_TOKENIZER_FILES = {"tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "tekken.json"}
+_TOKENIZER_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py"]
 
 
 @dataclass(frozen=True)
+class ModelOptions:
+    """Of every command that runs a whole model."""
+
+    model: Annotated[
+        str,
+        typer.Argument(
+            help="A folder, a .gguf file or a hub id. 16-bit experts are quantised on load.", show_default=False
+        ),
+    ]
+    device: Annotated[str | None, option(help=DEVICE_HELP)] = None
+    experts_device: Annotated[
+        str | None, option(help="cpu keeps the routed experts off the GPU, and runs them there.")
+    ] = None
+    dtype: Annotated[str, typer.Option(help="Of activations: bf16, fp16, or fp32 on the CPU.")] = "bf16"
+    format: Annotated[str | None, option(help="For a 16-bit MODEL: nvfp4, the default, or mxfp4.")] = None
+    method: Annotated[str, typer.Option(help="For a 16-bit MODEL: search or nearest.")] = "search"
+    tokenizer: Annotated[str | None, option(help="A folder or a hub id, in place of MODEL's own.")] = None
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the tokenizer's own Python code, if it has any.")
+    ] = False
+    revision: Annotated[str | None, option(help="A branch, tag or commit of MODEL on the hub.")] = None
+
+
+@dataclass(frozen=True)
+class DecodingOptions(ModelOptions):
+    """Of those that write text with it."""
+
+    precision: Annotated[str, typer.Option(help=f"One of {', '.join(PRECISIONS)}.")] = "w4a16"
+    compile: Annotated[
+        bool, typer.Option("--compile", help="On a GPU, use torch.compile: a slower start, and faster tokens.")
+    ] = False
+
+    def __post_init__(self) -> None:
+        choice(self.precision, PRECISIONS, "--precision")
+
+
 class Subject:
-    """A checkpoint, and how to load it."""
+    """A checkpoint and how to load it, checked as far as its config allows."""
 
-    checkpoint: str
-    revision: str | None
-    quantize: str | None
-    method: str
-
-    @staticmethod
-    def checked(checkpoint: str, revision: str | None, format: str | None, method: str) -> "Subject":
-        format = None if format is None else choice(format, FORMATS, "--format")
-        method = choice(method, METHODS, "--method")
-        if not is_quantized(checkpoint, revision):
-            return Subject(checkpoint, revision, format or "nvfp4", method)
-        if format is not None:
+    def __init__(self, options: ModelOptions):
+        self.options, self.device = options, chosen_device(options.device)
+        self.dtype = chosen_dtype(options.dtype, self.device)
+        experts = options.experts_device
+        self._experts_device = None if experts is None else chosen_device(experts, "--experts-device")
+        format = None if options.format is None else choice(options.format, FORMATS, "--format")
+        self._method = choice(options.method, METHODS, "--method")
+        self._config = ModelConfig(open_source(options.model, options.revision))
+        self.positions = max_positions(self._config.text)
+        self.quantize = None if _is_quantized(self._config) else format or "nvfp4"
+        if format and not self.quantize:
             raise typer.BadParameter("this option is decided by a quantised MODEL", param_hint="--format")
-        return Subject(checkpoint, revision, None, method)
 
     def __str__(self) -> str:
-        how = f", quantised on load to {self.quantize.upper()} by {self.method}" if self.quantize else ""
-        return self.checkpoint + how
+        how = f", quantised on load to {self.quantize.upper()} by {self._method}" if self.quantize else ""
+        return self.options.model + how
 
-    def load(self, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
+    def load(self, precision: str) -> Any:
+        if self.quantize:
+            typer.echo(f"Loading {self}", err=True)
         return load_model(
-            self.checkpoint,
-            device,
-            dtype,
+            self.options.model,
+            self.device,
+            DTYPES[self.dtype],
             quantize=self.quantize,
-            method=self.method,
-            revision=self.revision,
-            **options,
+            method=self._method,
+            precision=precision.lower(),
+            experts_device=self._experts_device,
+            revision=self.options.revision,
         )
 
-    def tokenizer(self, other: str | None) -> Any:
-        """Its own tokenizer, or the one in `other`."""
-        name, revision = (self.checkpoint, self.revision) if other is None else (other, None)
-        path = os.path.expanduser(name)
-        # Without its files, transformers makes a tokenizer that knows no words.
-        if os.path.isdir(path) and _TOKENIZER_FILES.isdisjoint(os.listdir(path)):
-            raise CheckpointError(f"{name}: has no tokenizer; name one with --tokenizer")
-        auto = _transformers().AutoTokenizer
-        with blaming(f"{name}: its tokenizer cannot be loaded", Exception):  # the library raises the base class
-            return auto.from_pretrained(path, revision=revision, trust_remote_code=False)
+    def tokenizer(self) -> Any:
+        """Its own, or the one that --tokenizer names."""
+        _transformers()
+        from nibblemoe.integrations.transformers.tokenizer import load_tokenizer
+
+        other = self.options.tokenizer
+        source = self._config.source if other is None else open_source(_downloaded(other))
+        return load_tokenizer(source, trust_remote_code=self.options.trust_remote_code)
 
 
-def is_quantized(checkpoint: str, revision: str | None = None) -> bool:
-    return ModelConfig(open_source(checkpoint, revision)).quantization.method is not None
+def _downloaded(tokenizer: str) -> str:
+    """A local path. A tokenizer's repository, unlike a model's, need not have a config.json."""
+    from huggingface_hub import snapshot_download
+
+    if os.path.exists(os.path.expanduser(tokenizer)):
+        return tokenizer
+    with blaming(f"{tokenizer}: there is no such folder, and the hub gave no tokenizer for it", Exception):
+        return snapshot_download(tokenizer, allow_patterns=_TOKENIZER_FILES)
+
+
+def _is_quantized(config: ModelConfig) -> bool:
+    return config.quantization.method is not None
+
+
+def positions_of(checkpoint: str) -> int | None:
+    return max_positions(ModelConfig(open_source(checkpoint)).text)
 
 
 def load_baseline(checkpoint: str, device: torch.device, dtype: torch.dtype) -> Any:
     """A quantised checkpoint with its activations unrounded, or a 16-bit one as transformers runs it."""
-    if is_quantized(checkpoint):
+    if _is_quantized(ModelConfig(open_source(checkpoint))):
         return load_model(checkpoint, device, dtype)
     auto = _transformers().AutoModelForCausalLM
     with blaming(f"{checkpoint}: transformers cannot load it", Exception):  # its errors are of no common class

@@ -1,19 +1,46 @@
 """The ids that start a text, and those that stop it."""
 
+from collections.abc import Callable
 from typing import Any
 
+_FIRST_READ = 2**16  # characters
 
-def chat_prompt(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
+
+def chat_text(tokenizer: Any, messages: list[dict[str, str]]) -> str:
     """The messages, each a role and its content, up to where the model's answer starts."""
     from jinja2 import TemplateError
 
     try:
-        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    except TemplateError as error:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    except (TemplateError, TypeError) as error:
         raise ValueError(f"the chat template failed: {error}") from error
+
+
+def first_tokens(tokenizer: Any, read: Callable[[int], str], most: int | None, *, special: bool = False) -> list[int]:
+    """The first `most` ids of a text, of which `read(n)` gives the next n characters, and `read(-1)` the rest.
+
+    A cut can change the tokens before it, so the part that is read doubles until those that are wanted stay the same.
+
+    Args:
+        special: Add the tokens that the tokenizer puts around a text.
+    """
+    text, tokens = "", None
+    while (more := read(-1 if most is None else max(len(text), _FIRST_READ))) or tokens is None:
+        text += more
+        before, tokens = tokens, tokenizer(text, add_special_tokens=special, verbose=False).input_ids[:most]
+        if tokens == before and len(tokens) == most:
+            break
+    return tokens
 
 
 def stop_tokens(*sources: Any) -> set[int]:
     """Of generation configs and tokenizers. A chat model's turn often ends with one that only its tokenizer names."""
-    named = [source.eos_token_id for source in sources]
-    return {token for ids in named for token in ([ids] if isinstance(ids, int) else ids or [])}
+    return _ids([source.eos_token_id for source in sources])
+
+
+def _ids(named: Any) -> set[int]:
+    if isinstance(named, list | tuple):
+        return set().union(*map(_ids, named))
+    if named is not None and type(named) is not int:
+        raise ValueError(f"eos_token_id must be a token id or a list of them, and holds {named!r}")
+    return set() if named is None else {named}

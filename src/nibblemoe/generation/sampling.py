@@ -5,6 +5,9 @@ from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogit
 
 from nibblemoe.generation.decoder import Sampler
 
+# Beyond these the draws change no more, and float32 would give 0 / 0 or inf / inf.
+_COLDEST, _HOTTEST = 1e-30, 1e30
+
 
 def sampler(temperature: float, top_k: int, top_p: float, seed: int | None) -> Sampler:
     if not 0 <= temperature < torch.inf:
@@ -13,7 +16,7 @@ def sampler(temperature: float, top_k: int, top_p: float, seed: int | None) -> S
         raise ValueError(f"top_k must be at least 0 and top_p in (0, 1], got {top_k} and {top_p}")
     if temperature == 0:
         return lambda logits: logits.argmax(-1, keepdim=True)
-    warp = LogitsProcessorList([TemperatureLogitsWarper(float(temperature))])
+    warp = LogitsProcessorList([TemperatureLogitsWarper(min(max(float(temperature), _COLDEST), _HOTTEST))])
     warp += [TopKLogitsWarper(top_k)] if top_k else []
     warp += [TopPLogitsWarper(top_p)] if top_p < 1 else []
     generator = None if seed is None else torch.Generator().manual_seed(seed)

@@ -57,7 +57,11 @@ def score(
     if not math.isfinite(surprise + divergence):
         raise ValueError("the logits hold NaN or inf, so there is nothing to score")
     positions = sum(map(len, windows))
-    perplexity = math.exp(surprise / (positions - len(windows)))
+    loss = surprise / (positions - len(windows))
+    try:
+        perplexity = math.exp(loss)
+    except OverflowError:
+        raise ValueError(f"the perplexity overflows, at {loss:.4g} nats a token: are the weights damaged?") from None
     if baseline is None:
         return Quality(perplexity)
     return Quality(perplexity, divergence / positions, agreed / positions)

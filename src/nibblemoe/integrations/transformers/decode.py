@@ -11,6 +11,7 @@ from transformers.cache_utils import Cache, StaticCache, StaticLayer, StaticSlid
 
 from nibblemoe.generation import graph
 from nibblemoe.generation.decoder import Decoder, decode
+from nibblemoe.generation.positions import max_positions
 from nibblemoe.generation.prompts import stop_tokens
 from nibblemoe.generation.sampling import sampler
 from nibblemoe.integrations.transformers._private import takes_standard_cache
@@ -46,6 +47,9 @@ def stream_tokens(
         raise ValueError(f"prompt must be one or more token ids from 0 to {vocabulary - 1}")
     if max_new_tokens < 0:
         raise ValueError(f"max_new_tokens must be at least 0, got {max_new_tokens}")
+    positions = max_positions(vars(model.config.get_text_config()))
+    if positions and len(prompt) + max_new_tokens > positions:
+        _log.warning("%d + %d new tokens go beyond the model's %d positions", len(prompt), max_new_tokens, positions)
     ends = stop_tokens(model.generation_config) if stop is None else stop
     sample = sampler(temperature, top_k, top_p, seed)
 
