@@ -21,6 +21,7 @@ from nibblemoe.integrations.transformers import _private
 from nibblemoe.integrations.transformers.experts import RoutedExperts
 from nibblemoe.integrations.transformers.inventory import Inventory
 from nibblemoe.integrations.transformers.linears import Fp8Linear, QuantizedLinear
+from nibblemoe.integrations.transformers.overwrite import save_whole_or_not_at_all
 from nibblemoe.layers import stored_form
 from nibblemoe.layers.experts import Fp4Experts
 from nibblemoe.layers.store import Projection
@@ -32,6 +33,7 @@ def enable_saving(model: PreTrainedModel, inventory: Inventory) -> None:
     spellings = {path: layout.spellings for path, layout in inventory.experts.items()}
     model.hf_quantizer = PackedWeights(inventory.transforms, spellings)
     _private.set_conversions(model, [])  # undone by us, since a renaming meant for another module may match an expert
+    save_whole_or_not_at_all(model)
 
 
 class PackedWeights(HfQuantizer):
