@@ -170,7 +170,7 @@ def test_no_expert_tensor_is_dropped_in_silence(source, name, cause, tmp_path):
 
 
 def test_names_in_an_unknown_order_are_listed(tmp_path):
-    names = [f"model.layers.0.mlp.experts.{role}_proj.0.weight" for role in ("gate", "up", "down")]
+    names = [f"model.layers.0.mlp.experts.weight.{role}_proj.0" for role in ("gate", "up", "down")]
     write(tmp_path, dict.fromkeys(names, torch.zeros(32, 16, dtype=torch.uint8)), {"model_type": "qwen3_moe"})
     assert_refused(tmp_path, "no known pattern", *names)
 

@@ -13,7 +13,7 @@ from nibblemoe.formats.fp8 import Fp8Matrix
 from nibblemoe.parallel import shard_experts
 from tests.checkpoint.builders import assert_computes, config_for, per_expert, quantized, random_stacks, write
 
-U8, I8, U32, I32, E4M3 = torch.uint8, torch.int8, torch.uint32, torch.int32, torch.float8_e4m3fn
+U8, I8, I32, E4M3 = torch.uint8, torch.int8, torch.int32, torch.float8_e4m3fn
 
 
 def stored_linear(folder, tensors, settings):
@@ -55,7 +55,9 @@ def test_an_fp4_scheme_reads_what_it_writes(scheme, tmp_path):
         assert torch.equal(linear.values(), weights["up"][1].dequantize())
 
 
-@pytest.mark.parametrize("scheme", [each for each in SCHEMES if isinstance(each, Fp8Scheme)], ids=lambda s: s.scales)
+@pytest.mark.parametrize(
+    "scheme", [each for each in SCHEMES if isinstance(each, Fp8Scheme) and not each.words], ids=lambda s: s.scales
+)
 @pytest.mark.parametrize(("block", "grid"), [((10, 50), (1, 1)), ((1, 50), (10, 1)), ((4, 16), (3, 4))])
 def test_an_fp8_scheme_reads_what_it_writes(scheme, block, grid, tmp_path):
     generator = torch.Generator().manual_seed(0)
@@ -75,13 +77,12 @@ def refusal(folder, dtypes, **config):
 @pytest.mark.parametrize(
     ("dtypes", "found"),
     [
-        ({"weight": U32, "scales": U8}, "weight U32"),
         ({"weight": I8, "weight_scale": torch.float32}, "weight_scale F32"),
         ({"weight": U8, "absmax": torch.float32}, "absmax F32"),
         ({"weight_packed": I32, "weight_scale": torch.bfloat16}, "weight_packed I32"),
         ({"qweight": I32, "qzeros": I32, "scales": torch.float16}, "qzeros I32"),
     ],
-    ids=["MLX", "INT8", "NF4", "INT4", "AWQ"],
+    ids=["INT8", "NF4", "INT4", "AWQ"],
 )
 def test_another_encoding_is_not_taken_for_one_of_ours(dtypes, found, tmp_path):
     message = refusal(tmp_path, dtypes)

@@ -5,7 +5,7 @@ models   what config.json and the tensors' names say about the routed experts
 schemes  how a weight is encoded, with `declare` for how a config says so
 layout   one layer's tensors, checked from the headers alone
 read     one expert's tensors, checked and in canonical form
-linear   the same for a quantised dense layer
+linear   the same for a quantised dense layer or table, with `mlx` for what MLX does to dense tensors
 load     from a checkpoint to a layer
 report   what `inspect` finds
 export   new checkpoints, in other tools' layouts

@@ -9,6 +9,10 @@ class CheckpointError(ValueError):
     """A checkpoint cannot be used. The message names the file, the tensor if there is one, and the cause."""
 
 
+class UnknownModelError(CheckpointError):
+    """The installed transformers has no such model, which is no fault of the checkpoint's."""
+
+
 @contextmanager
 def blaming(culprit: str, *kinds: type[Exception]) -> Iterator[None]:
     """Raise an error of one of these kinds as a `CheckpointError`, on one line that begins with `culprit`."""

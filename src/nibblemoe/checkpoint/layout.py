@@ -10,9 +10,11 @@ from typing import Any
 from nibblemoe.checkpoint.errors import CheckpointError, likewise, listed
 from nibblemoe.checkpoint.io import CONFIG, Entry, TensorTable
 from nibblemoe.checkpoint.models.config import ExpertsConfig
-from nibblemoe.checkpoint.models.names import USUAL_PROJECTIONS, Name, names_by_layer, parse_name, usual_projection
+from nibblemoe.checkpoint.models.names import USUAL_PROJECTIONS, Name, names_by_layer, parse_name
 from nibblemoe.checkpoint.schemes import BIAS, FLOATS, UNQUANTIZED, Fields, Fp4Scheme, Quantization, Scheme, identify
 from nibblemoe.formats import Format
+from nibblemoe.kernels.spec import MAX_TOP_K
+from nibblemoe.layers.checks import MAX_EXPERTS
 
 Projections = dict[tuple[int | None, str], Fields]  # by expert (None if fused) and role
 
@@ -36,6 +38,11 @@ class StoredLayer:
     def fused(self) -> bool:
         """Whether each tensor holds all the experts."""
         return next(iter(self.names)).expert is None
+
+    @property
+    def container(self) -> str:
+        """For writing experts apart: the module that holds them."""
+        return next(iter(self.names)).container
 
     @property
     def spellings(self) -> dict[str, str]:
@@ -130,10 +137,13 @@ def check_layer(layer: StoredLayer, config: ExpertsConfig) -> Layout:
     )
     check_fields(scheme, layer.projections.values(), f"layer {layer.index}'s {scheme} experts", "expert tensor")
     count = None if layer.fused else _expert_count(layer, config)
+    _check_limits(layer, config, count)
     for expert in [None] if count is None else range(count):
         _check_complete(layer, expert, roles, config)
 
     interleaved = config.family.interleaved or any(name.projection == "w13" for name in layer.names)
+    unstacked = _unstacked(layer, config)
+    layer = unstacked or layer
 
     def shaped(transposed: bool) -> Layout:
         stored, sizes = (layer.index, scheme, layer.projections, layer.names), _sizes(layer, config, count, transposed)
@@ -142,19 +152,21 @@ def check_layer(layer: StoredLayer, config: ExpertsConfig) -> Layout:
         if claims := [claim for claim in (config.experts, config.hidden, config.inner) if claim]:
             text += f" ({CONFIG} has {listed(claims)})"
         for (_, role), fields in layout.projections.items():
-            check_shapes(scheme, fields, layout.shape(role), text, stack=layout.stack, transposed=transposed)
+            stacking = {"stack": layout.stack, "transposed": transposed, "paired": role == "gate_up"}
+            check_shapes(scheme, fields, layout.shape(role), text, **stacking)
         return layout
 
-    if not layer.fused or scheme.blocked:
+    if not layer.fused or scheme.blocked or scheme.words or unstacked:
         return shaped(False)
+    usually = config.family.transposed and "gate" not in roles  # whoever took gate and up apart made them [N, K]
     try:
-        return shaped(config.family.transposed)
+        return shaped(usually)
     except CheckpointError as usual:
         # Some families have been saved both ways round. The config's H and I fit only one of them.
         if config.hidden is None or config.inner is None:
             raise
         try:
-            return shaped(not config.family.transposed)
+            return shaped(not usually)
         except CheckpointError:
             raise usual from None
 
@@ -165,7 +177,7 @@ def check_fields(scheme: Scheme, matrices: Collection[Fields], subject: str, kin
     for field, entry in entries:
         if field in dtypes and entry.dtype not in dtypes[field]:
             raise entry.error(f"dtype must be {' or '.join(dtypes[field])} for {subject}, got {entry.dtype}")
-    unknown = [entry for field, entry in entries if field not in (*dtypes, scheme.input_scale)]
+    unknown = [entry for field, entry in entries if field not in (*dtypes, *scheme.optional)]
     refuse_unknown(unknown, f"{scheme} weights have no such part, and leaving it out could change the result", kind)
 
 
@@ -213,6 +225,15 @@ def _expert_count(layer: StoredLayer, config: ExpertsConfig) -> int:
     return config.experts.value
 
 
+def _check_limits(layer: StoredLayer, config: ExpertsConfig, count: int | None) -> None:
+    count = config.experts.value if config.experts else count or max(layer.sample.shape[:1], default=0)
+    if count > MAX_EXPERTS:
+        found = f"{CONFIG} has {config.experts}" if config.experts else f"there are {count} experts"
+        raise layer.sample.error(f"{found}, and a layer has at most {MAX_EXPERTS}")
+    if config.top_k and config.top_k.value > MAX_TOP_K:
+        raise layer.sample.error(f"{CONFIG} has {config.top_k}, and a token has at most {MAX_TOP_K} experts")
+
+
 def _check_complete(layer: StoredLayer, expert: int | None, roles: tuple[str, ...], config: ExpertsConfig) -> None:
     for role in roles:
         fields = layer.projections.get((expert, role), {})
@@ -226,13 +247,31 @@ def _check_complete(layer: StoredLayer, expert: int | None, roles: tuple[str, ..
 
 def _missing(layer: StoredLayer, expert: int | None, role: str, field: str, config: ExpertsConfig) -> CheckpointError:
     """The error for an absent tensor, which is spelt like its nearest relative and blamed on that one's file."""
-    like = max(layer.names, key=lambda name: (name.role == role, name.expert == expert))
-    projection = like.projection if like.role == role else usual_projection(role, like.projection)
-    name = replace(like, expert=expert, projection=projection, field=field)
+    scheme = layer.scheme
+    like = max(layer.names, key=lambda name: (name.role == role, name.expert == expert, name.field == scheme.scales))
+    twin = next((name for name in layer.names if name.field == field), None)
+    name = (like if twin is None else replace(like, joint=twin.joint)).relative(expert, role, field)
     cause = f"is missing from layer {layer.index}" + ("" if expert is None else f", expert {expert}")
     if config.experts and all(other.expert != expert for other in layer.names):
         cause += f", like the rest of that expert; {CONFIG} has {config.experts}"
     return CheckpointError(f"{layer.names[like].file}: {name}: {cause}")
+
+
+def _unstacked(layer: StoredLayer, config: ExpertsConfig) -> StoredLayer | None:
+    """Views [E, N, ...] of a layer that is stored as [E N, ...], with one expert's rows after another's."""
+    if not layer.fused or config.experts is None:
+        return None
+    count, projections = config.experts.value, Projections()
+    for key, fields in layer.projections.items():
+        shape = fields[layer.scheme.weight].shape
+        if len(shape) != 2 + layer.scheme.blocked or shape[0] % count:
+            return None
+        projections[key] = fields | {
+            field: replace(entry, shape=(count, shape[0] // count, *entry.shape[1:]))
+            for field, entry in fields.items()
+            if entry.shape[:1] == shape[:1]
+        }
+    return replace(layer, projections=projections)
 
 
 def _sizes(layer: StoredLayer, config: ExpertsConfig, count: int | None, transposed: bool) -> tuple[int, int, int]:

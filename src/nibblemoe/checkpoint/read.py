@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from nibblemoe.checkpoint.errors import blaming
 from nibblemoe.checkpoint.io import Entry
 from nibblemoe.checkpoint.layout import Layout, row_slices
-from nibblemoe.checkpoint.schemes import BIAS, FLOATS, Fields, Fp4Scheme, Fp8Scheme, Scheme, Tensors
+from nibblemoe.checkpoint.schemes import BIAS, FLOATS, Fields, Fp4Scheme, Fp8Scheme, Scheme, Tensors, number_shapes
 from nibblemoe.formats import Fp4Tensor
 from nibblemoe.formats.fp8 import Fp8Matrix
 from nibblemoe.layers.share import narrow_inner
 from nibblemoe.layers.store import Projection
 from nibblemoe.quantization import quantize
+
+# Where an infinity means something: no clipping; or, if negative, no decay, no sink, an expert that is never chosen.
+_BOUND = re.compile(r"(?:in|out)put_(?:min|max)$")
+_LOGARITHM = re.compile(r"(?:A_log|sinks?|e_score_correction_bias|expert_bias)$")
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,7 @@ class StoredMatrix:
     expert: int | None = None  # its place in tensors that hold all the experts
     transposed: bool = False
     whose: str = ""  # for messages
+    half: int | None = None  # 0 for gate and 1 for up, in one matrix that may have a global scale for each
 
     @property
     def weight(self) -> Entry:
@@ -40,20 +47,27 @@ class StoredMatrix:
 
     def read(self, without: str = "", whole: bool = False) -> Tensors:
         """Its fields, with their values checked. With `whole`, they have all the rows and columns that are stored."""
-        tensors = {field: self.read_field(field, whole) for field in self.fields if field != without}
+        tensors = {
+            field: self.read_field(field, whole) for field in self.fields if field not in (without, *self.scheme.unread)
+        }
         if BIAS in tensors and not tensors[BIAS].isfinite().all():
             raise self.fields[BIAS].error(f"holds NaN or inf, and biases must be finite{self.whose}")
         if fault := self.scheme.fault(tensors):
             if not whole:
                 self.read(without=self.scheme.weight, whole=True)  # the same fault, placed as in the file
             raise self.fields[fault[0]].error(fault[1] + self.whose)
+        if isinstance(self.scheme, Fp8Scheme) and (codes := tensors.get(self.scheme.weight)) is not None:
+            check_finite(self.weight, codes.view(torch.float8_e4m3fn), self.whose)
         return tensors
 
     def decoded(self) -> Fp4Tensor | Fp8Matrix | torch.Tensor:
-        """Its own rows and columns in canonical form, as stored: no value is rounded. They may not be contiguous."""
-        if not isinstance(self.scheme, Fp8Scheme):
-            return self.scheme.decode(self.read(without=BIAS))
-        return _fp8_part(self.scheme.decode(self.read(without=BIAS, whole=True)), self.rows, self.columns)
+        """Its own rows and columns in canonical form, as stored and all finite. They may not be contiguous."""
+        if isinstance(self.scheme, Fp8Scheme):
+            return _fp8_part(self.scheme.decode(self.read(without=BIAS, whole=True)), self.rows, self.columns)
+        weight = self.scheme.decode(self.read(without=BIAS))
+        if isinstance(weight, torch.Tensor):
+            check_finite(self.weight, weight, self.whose)
+        return weight
 
     def values(self) -> torch.Tensor:
         """The same as floating-point numbers, whatever the scheme."""
@@ -66,9 +80,41 @@ class StoredMatrix:
             return entry.read(*expert, slice(None) if whole else _as_slice(self.rows))
         if field not in self.scheme.widths:  # a scale, which may be one number for all the experts
             scale = entry.read() if entry.shape in ((), (1,)) else entry.read(*expert)
+            if self.half is not None and scale.shape == (2,) and field != self.scheme.scales:
+                return scale[self.half]
             return scale.T if self.transposed and scale.ndim == 2 else scale
         index = () if whole else (_as_slice(self.rows), _as_slice(self.columns, self.scheme.widths[field]))
         return entry.read(*expert, *index[::-1]).T if self.transposed else entry.read(*expert, *index)
+
+
+def read_values(source: Entry | StoredMatrix) -> torch.Tensor:
+    """Any tensor that a model takes, dequantised if need be, and checked by `check_finite`."""
+    if isinstance(source, StoredMatrix):
+        return source.values()
+    check_finite(source, values := source.read())
+    return values
+
+
+def check_finite(entry: Entry, values: torch.Tensor, whose: str = "") -> None:
+    """`values` are the entry's, or some of them. No memory is taken, since a table may fill most of it."""
+    if not values.is_floating_point() or not values.numel():
+        return
+    if values.dtype == torch.float8_e4m3fn:  # its NaNs are the largest byte, with a sign and without
+        sound = values.view(torch.int8).amax().item() < 0x7F and values.view(torch.uint8).amax().item() < 0xFF
+    else:
+        values = values.float() if values.itemsize == 1 else values
+        lowest, highest = values.amin().item(), values.amax().item()
+        if _BOUND.search(entry.name):
+            sound = not math.isnan(highest)
+        else:
+            sound = highest < math.inf and (lowest > -math.inf or _LOGARITHM.search(entry.name) is not None)
+    if not sound:
+        raise entry.error(f"holds NaN or inf, and weights must be finite{whose}")
+
+
+def header_of(entry: Entry) -> dict[str, Any]:
+    """What any entry has, to make one of another kind that stands for it."""
+    return {field: getattr(entry, field) for field in Entry.__dataclass_fields__}
 
 
 def _as_slice(span: range, unit: int = 1) -> slice:
@@ -94,12 +140,14 @@ def expert_matrices(layout: Layout, expert: int) -> dict[str, StoredMatrix]:
     for stored_role in layout.roles:
         fields = dict(layout.projections[None if layout.fused else expert, stored_role])
         scale = fields.get(scheme.input_scale)
-        if scale and (scale.dtype not in FLOATS or scale.shape not in ((), (1,), layout.stack)):
+        if scale and (
+            scale.dtype not in FLOATS or scale.shape not in number_shapes(layout.stack, stored_role == "gate_up")
+        ):
             del fields[scheme.input_scale]  # weight-only kernels need none, so one of no known form is not an error
         rows, columns = map(range, layout.shape(stored_role))
-        for role, own in row_slices(stored_role, layout.inner, layout.interleaved).items():
-            within = expert if layout.fused else None
-            matrices[role] = StoredMatrix(scheme, fields, rows[own], columns, within, layout.transposed, whose)
+        for number, (role, own) in enumerate(row_slices(stored_role, layout.inner, layout.interleaved).items()):
+            within, half = expert if layout.fused else None, None if role == stored_role else number
+            matrices[role] = StoredMatrix(scheme, fields, rows[own], columns, within, layout.transposed, whose, half)
     return matrices
 
 

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 # The roots are those of language models: draft ("mtp.") and vision layers are numbered apart, and are left out.
-_LAYER = re.compile(r"(?:(?:model|language_model|backbone|thinker|llm|encoder|decoder)\.)*layers\.(?P<layer>\d{1,9})\.")
+_LAYER = re.compile(
+    r"(?:(?:(?:model|language_model|backbone|thinker|llm|encoder|decoder)\.)*layers|block)\.(?P<layer>\d{1,9})\."
+)
 _ROUTER = re.compile(r"(?:\w+\.)?(?:gate|router)\.")
 _EXPERT_TENSOR = re.compile(
     rf"{_LAYER.pattern}"
-    r"(?:(?:\w+\.)?experts\.(?!e_score_correction_bias$|post_expert_norm\.)"
+    r"(?:(?:\w+\.)?experts\.(?!e_score_correction_bias$|post_expert_norm\.)(?:switch_glu\.)?"
+    r"|\w+\.switch_mlp\."  # MLX
+    r"|mlp\.(?=mlp[12]_)"  # gpt-oss's original/
     r"|block_sparse_moe\.(?=(?:input|output)_linear\.)"  # Granite
     r"|moe\.(?=(?:gate|up|down)_proj\.)"  # Step
     r"|feed_forward\.(?=(?:up|down)_proj(?:_|$)))"  # Ergo
@@ -21,6 +25,7 @@ _ROLES = {
     "w13": "gate_up",
     "fc1": "gate_up",
     "input_linear": "gate_up",
+    "mlp1": "gate_up",
     "gate_proj": "gate",
     "w1": "gate",
     "up_proj": "up",
@@ -29,32 +34,52 @@ _ROLES = {
     "w2": "down",
     "fc2": "down",
     "output_linear": "down",
+    "mlp2": "down",
 }
 USUAL_PROJECTIONS = {role: f"{role}_proj" for role in ("gate", "up", "down")}
-_TAIL = re.compile(rf"(?:(?P<expert>0|[1-9]\d{{0,8}})\.)?(?P<projection>{'|'.join(_ROLES)})(?:[._](?P<field>[a-z].*))?")
+_NUMBER = r"0|[1-9]\d{0,8}"
+_TAIL = re.compile(
+    rf"(?:(?P<before>{_NUMBER})\.)?(?P<projection>{'|'.join(_ROLES)})(?(before)|(?:\.(?P<after>{_NUMBER}))?)"
+    r"(?:(?P<joint>_weight\.|[._])(?P<field>[a-z].*))?"
+)
 
 
 @dataclass(frozen=True)
 class Name:
-    """<prefix>[<expert>.]<projection>[.<field>], where a fused tensor has no expert and may have "_" for the dot."""
+    """<prefix>[<expert>.]<projection>[<joint><field>]. A fused tensor has no expert, and a weight may have no field."""
 
     prefix: str
     expert: int | None
     projection: str
     field: str
+    joint: str  # ".", "_", "_weight." or ""
+    expert_last: bool  # the number follows the projection
 
     @property
     def role(self) -> str:
         """One of "gate", "up", "down" and "gate_up"."""
-        return _ROLES[self.projection]
+        ungated = self.projection == "fc1" and self.prefix.endswith(".switch_mlp.")
+        return "up" if ungated else _ROLES[self.projection]
+
+    @property
+    def container(self) -> str:
+        """The module that would hold these experts one by one."""
+        return re.sub(r"(?:\.experts|\.switch_mlp|\.switch_glu)*\.$", ".experts", self.prefix)
+
+    def relative(self, expert: int | None, role: str, field: str) -> Name:
+        """How the exporter that wrote this name would spell another."""
+        projection = self.projection if role == self.role else _usual_projection(role, self.projection)
+        joint = self.joint or "_"
+        if joint == "_weight." and field in ("weight", "bias"):
+            joint = "_"
+        elif joint == "_" and field == "weight" and projection.endswith("_proj"):
+            joint = ""
+        return replace(self, expert=expert, projection=projection, field=field, joint=joint)
 
     def __str__(self) -> str:
-        if self.expert is not None:
-            return f"{self.prefix}{self.expert}.{self.projection}.{self.field}"
-        if self.projection.endswith(("_linear", "fc1", "fc2")) or self.prefix.endswith(".moe."):
-            return f"{self.prefix}{self.projection}.{self.field}"
-        bare = self.field == "weight" and self.projection.endswith("_proj")
-        return self.prefix + self.projection + ("" if bare else f"_{self.field}")
+        parts = [self.projection] if self.expert is None else [str(self.expert), self.projection]
+        module = self.prefix + ".".join(parts[:: -1 if self.expert_last else 1])
+        return f"{module}{self.joint}{self.field}" if self.joint else module
 
 
 def names_by_layer(names: Iterable[str]) -> dict[int, list[str]]:
@@ -81,11 +106,11 @@ def parse_name(name: str) -> Name | None:
     tail = head and _TAIL.fullmatch(name, head.end())
     if not head or not tail:
         return None
-    expert = None if tail["expert"] is None else int(tail["expert"])
-    return Name(head[0], expert, tail["projection"], tail["field"] or "weight")
+    number, field, joint = tail["before"] or tail["after"], tail["field"] or "weight", tail["joint"] or ""
+    return Name(head[0], int(number) if number else None, tail["projection"], field, joint, bool(tail["after"]))
 
 
-def usual_projection(role: str, like: str) -> str:
+def _usual_projection(role: str, like: str) -> str:
     """The spelling of `role` that goes with the projection `like`."""
     spellings = [projection for projection, its_role in _ROLES.items() if its_role == role]
     return max(spellings, key=lambda spelling: (spelling[-4:] == like[-4:], spelling[0] == like[0]))

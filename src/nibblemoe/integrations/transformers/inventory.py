@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter, WeightTransform, dot_natural_key
 
-from nibblemoe.checkpoint.errors import likewise, listed
+from nibblemoe.checkpoint.errors import blaming, likewise, listed
 from nibblemoe.checkpoint.io import CONFIG, Entry, TensorTable
 from nibblemoe.checkpoint.io.tensors import DTYPES
 from nibblemoe.checkpoint.layout import Layout, check_layer, find_layer, refuse_unknown
-from nibblemoe.checkpoint.linear import find_linears
+from nibblemoe.checkpoint.linear import dense_tensors
 from nibblemoe.checkpoint.models.config import ModelConfig
 from nibblemoe.checkpoint.models.names import names_by_layer, parse_name
 from nibblemoe.checkpoint.read import StoredMatrix, expert_matrices
@@ -31,6 +34,18 @@ class Conversion:
     converter: WeightConverter
     sources: list[tuple[str, str, Stored]] = field(default_factory=list)  # each with its name and its pattern
 
+    def run(self, model: PreTrainedModel, name: str, read: Callable[[Stored], torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The results, by their names in the model, each of which they fit. `name` is the first."""
+        converter, first = deepcopy(self.converter), self.sources[0][2]
+        for key, pattern, source in self.sources:
+            converter.add_tensor(name, key, pattern, partial(read, source))
+        with blaming(f"{entry_of(first)}: cannot be made into {name}", ValueError, LookupError, RuntimeError):
+            converted = converter.convert(name, model=model, config=model.config)
+        results = {target: values[0] if isinstance(values, list) else values for target, values in converted.items()}
+        for target, values in results.items():
+            check_fit(first, tuple(values.shape), model.get_parameter_or_buffer(target))
+        return results
+
 
 @dataclass
 class Inventory:
@@ -39,6 +54,7 @@ class Inventory:
     experts: dict[str, Layout] = field(default_factory=dict)
     twins: dict[str, str] = field(default_factory=dict)  # experts that are tied to those of another module
     linears: dict[str, StoredMatrix] = field(default_factory=dict)  # the modules that stay quantised
+    tables: set[str] = field(default_factory=set)  # those of them that are embeddings
     tensors: dict[str, Stored] = field(default_factory=dict)
     conversions: dict[str, Conversion] = field(default_factory=dict)  # under the first of its results
     skipped: dict[str, str] = field(default_factory=dict)
@@ -56,10 +72,7 @@ def take_inventory(model: PreTrainedModel, files: TensorTable, config: ModelConf
 
     inventory.skipped |= {key: reason for key in rest if (reason := namer.reason_to_skip(key))}
     keys = [key for key in rest if key not in inventory.skipped]
-    linears = find_linears(files, keys, config.quantization)
-    fields = {entry.name for linear in linears.values() for entry in linear.fields.values()}
-    stored: dict[str, Stored] = {key: files.entry(key) for key in keys if key not in fields}
-    unknown = _assign(inventory, model, namer, {**stored, **linears})
+    unknown = _assign(inventory, model, namer, dense_tensors(files, keys, config))
     _check_complete(inventory, model, files, namer.wanted, unknown)
     _check_listed(inventory, namer, files)
     inventory.transforms = namer.used_transforms()
@@ -77,7 +90,7 @@ def _assign_experts(
         if owners.setdefault(index, path) != path:
             inventory.twins[path] = owners[index]
             continue
-        described, names = config.describe(probe(module, config.where)), by_layer[index]
+        described, names = config.describe(probe(module, config.where), index), by_layer[index]
         if ".text_moe." in path:  # ERNIE-VL numbers its experts for images after those for text
             inventory.skipped |= {
                 name: TOWER for name in names if _expert_number(name) >= len(module.get_parameter("down_proj"))

@@ -1,4 +1,4 @@
-"""The modules that take the place of a quantised `nn.Linear`."""
+"""The modules that take the place of a quantised `nn.Linear` or `nn.Embedding`."""
 
 from __future__ import annotations
 
@@ -10,9 +10,12 @@ from torch import nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
+from nibblemoe.checkpoint.errors import blaming
+from nibblemoe.checkpoint.read import StoredMatrix
 from nibblemoe.formats import Fp4Tensor
 from nibblemoe.formats.fp8 import Fp8Matrix
 from nibblemoe.layers import stored_form
+from nibblemoe.layers.checks import LINEAR_PRECISIONS
 from nibblemoe.layers.linear import Fp4Linear
 
 
@@ -118,3 +121,33 @@ class Fp8Linear(QuantizedLinear):
         self._follow_cast(fn)
         device = fn(self.codes.new_empty(0)).device
         return super()._apply(lambda tensor: tensor.to(device), recurse)
+
+
+class Fp8Embedding(Fp8Linear):
+    """A table that is kept, moved and saved as an FP8 layer is. Only the rows that are looked up are expanded."""
+
+    def __init__(self, weight: Fp8Matrix, dtype: torch.dtype):
+        super().__init__(weight, None, dtype, None)
+        self.num_embeddings, self.embedding_dim = weight.codes.shape
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        rows, (height, width) = ids.flatten(), self.block
+        codes, scales = self.codes.index_select(0, rows), self.scales.index_select(0, rows // height)
+        values = Fp8Matrix(codes.view(torch.float8_e4m3fn), scales, (1, width)).dequantize()
+        return values.to(self.dtype).view(*ids.shape, self.embedding_dim)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, block={self.block}"
+
+
+def quantized_module(
+    stored: StoredMatrix, bias: torch.Tensor | None, dtype: torch.dtype, precision: str, table: bool
+) -> QuantizedLinear:
+    """The module that runs `stored` as it is, on the CPU."""
+    tensors = stored.read()
+    weight, input_scale = stored.scheme.decode(tensors), stored.scheme.input_factor(tensors)
+    if isinstance(weight, Fp8Matrix):
+        return Fp8Embedding(weight, dtype) if table else Fp8Linear(weight, bias, dtype, input_scale)
+    precision = precision if precision in LINEAR_PRECISIONS else "w4a16"  # w4a8 is for the experts' large GEMMs
+    with blaming(str(stored.weight), ValueError):
+        return Fp4ModelLinear(weight, bias, dtype, precision=precision, input_scale=input_scale)
