@@ -22,9 +22,9 @@ from nibblemoe.checkpoint.schemes import FLOATS
 
 _BITS = (2, 3, 4, 5, 6, 8)
 _CONVOLUTION = re.compile(r".*\.conv(?:1d)?\.weight")
-# These families' norms multiply by 1 + weight. For the first, mlx-lm stores the sum.
+# These families' norms multiply by 1 + weight. mlx-lm stores the sum for the first, and may for the second.
 _SUM_STORED = ("qwen3_next", "qwen3_5_moe")
-_NOT_KNOWN = ("minimax_m3", "muse_spark", "qwen4", "step3p")
+_NOT_RESTORED = ("muse_spark", "qwen4", "step3p")
 _SUMMED_NORM = re.compile(r".*(?:\.(?:input_layernorm|post_attention_layernorm|[qk]_norm)|model\.norm)\.weight")
 _log = logging.getLogger("nibblemoe")
 
@@ -52,10 +52,14 @@ class _LessOne(Entry):
 
 
 def from_mlx(entries: dict[str, Entry], config: ModelConfig) -> dict[str, Entry]:
-    if config.model_type.startswith(_NOT_KNOWN):
+    if config.model_type.startswith(_NOT_RESTORED):
         raise CheckpointError(
-            f"{config.where}: it is not known whether MLX adds 1 to the norms' weights of model_type "
+            f"{config.where}: MLX may have added 1 to the norms' weights of model_type "
             f"{config.model_type!r}, so only load_experts reads this checkpoint"
+        )
+    if split := next((entry for name, entry in entries.items() if ".embed_q." in name), None):
+        raise split.error(
+            "MLX has split kv_b_proj, and rounded its parts apart, so only load_experts reads this checkpoint"
         )
     entries, settings = dict(entries), mlx_settings(config.top)
     affine = [name.removesuffix(".biases") for name in entries if name.endswith(".biases")]

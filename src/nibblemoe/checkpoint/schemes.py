@@ -118,7 +118,7 @@ class Fp4Scheme(Scheme):
     weight_dtypes: tuple[str, ...] = ("U8", "I8")
     scale_dtypes: tuple[str, ...] = ("U8", "F8_E8M0")
     format: Format = MXFP4
-    input_amax: bool = False  # the input scale is stored as the largest value that it covers
+    maxima: tuple[str, ...] = ()  # the global or input scales that are stored as the largest value that they cover
     declaration: Callable[..., declare.Declaration] | None = None  # from `declare`; None if it is only read
 
     @property
@@ -163,14 +163,15 @@ class Fp4Scheme(Scheme):
     def input_factor(self, tensors: Tensors) -> torch.Tensor | None:
         if self.format is not NVFP4 or (factor := super().input_factor(tensors)) is None:
             return None
-        return from_exporter(factor / (CODE_MAX * E4M3_MAX) if self.input_amax else factor)
+        return from_exporter(factor / self._unit(self.input_scale))
 
     def encode(self, weight: Fp4Tensor) -> Tensors:
         """A scheme without a global scale leaves it out, so there it must be 1."""
         codes = weight.codes.unflatten(-1, (-1, self.format.block // 2)) if self.blocked else weight.codes
         tensors = {self.weight: codes, self.scales: weight.scales}
         if self.global_scale:
-            tensors[self.global_scale] = self.factor(weight.global_scale[None] if self.divides else weight.global_scale)
+            scale = weight.global_scale * self._unit(self.global_scale)
+            tensors[self.global_scale] = self.factor(scale[None] if self.divides else scale)
         if self.denominator:
             tensors[self.denominator] = torch.ones_like(weight.global_scale)
         return {field: tensor.view(DTYPES[self.dtypes[field][0]]) for field, tensor in tensors.items()}
@@ -184,8 +185,11 @@ class Fp4Scheme(Scheme):
         assert self.declaration is not None
         return self.declaration(self.format, quantized, kept)
 
+    def _unit(self, field: str) -> float:
+        return CODE_MAX * E4M3_MAX if field in self.maxima else 1
+
     def _global_factor(self, tensors: Tensors) -> torch.Tensor:
-        factor = self.factor(tensors[self.global_scale])
+        factor = self.factor(tensors[self.global_scale]) / self._unit(self.global_scale)
         return factor / tensors[self.denominator].float() if self.denominator else factor
 
     def __str__(self) -> str:
@@ -284,6 +288,7 @@ FP8 = Fp8Scheme("FP8", "fp8", scales="weight_scale")
 UNQUANTIZED = Scheme("unquantised", "")
 _INKLING = _like(MODELOPT_NVFP4, "Inkling", MODELOPT, unread=("original_shape",))
 _MLX_FIELDS: dict[str, Any] = {"scales": "scales", "weight_dtypes": ("U32",), "scale_dtypes": ("U8",)}
+_MLX_NVFP4 = Fp4Scheme("MLX", MLX, **_MLX_FIELDS, words=2, format=NVFP4)
 SCHEMES = [
     MODELOPT_NVFP4,
     MODELOPT_MXFP4,
@@ -300,10 +305,11 @@ SCHEMES = [
     _like(CT_NVFP4, "Mistral", "compressed-tensors", scales="qscale_weight"),
     _like(MODELOPT_MXFP4, "GGUF", "gguf"),
     _like(MODELOPT_NVFP4, "GGUF", "gguf"),
-    replace(_INKLING, scales="scale", global_scale="scale2", input_scale="input_amax", input_amax=True),
+    replace(_INKLING, scales="scale", global_scale="scale2", input_scale="input_amax", maxima=("input_amax",)),
     replace(_INKLING, dialect="Inkling-2", global_scale="weight_amax", denominator="weight_outer_scale_denominator"),
     Fp4Scheme("MLX", MLX, **_MLX_FIELDS, words=4),
-    Fp4Scheme("MLX", MLX, **_MLX_FIELDS, words=2, format=NVFP4),
+    _MLX_NVFP4,
+    replace(_MLX_NVFP4, global_scale="global_scale", maxima=("global_scale",)),
     Fp8Scheme("MLX", MLX, **_MLX_FIELDS, words=8),
     FP8,
     replace(FP8, method="fbgemm-fp8"),
@@ -320,14 +326,14 @@ DIALECTS = list(dict.fromkeys(scheme.method for scheme in WRITABLE if not scheme
 
 def identify(matrices: Collection[Fields], settings: Quantization) -> Scheme:
     """The scheme of most of `matrices`, so that the blame for a fault falls on the odd one out."""
+    if affine := next((fields["biases"] for fields in matrices if fields.keys() >= {"scales", "biases"}), None):
+        raise affine.error("these are MLX's affine integers; of its modes, mxfp4, nvfp4 and mxfp8 are read")
     votes, first = Counter[Scheme](), next(iter(matrices))
     forms = Counter(frozenset((field, each.dtype, each.shape) for field, each in fields.items()) for fields in matrices)
     anywhere = {field for form in forms for field, _, _ in form}
     for form, count in forms.items():
         if scheme := _best_match(form, anywhere, settings.method):
             votes[scheme] += count
-    if not votes and first.keys() >= {"scales", "biases"}:
-        raise first["biases"].error("these are MLX's affine integers; of its modes, mxfp4, nvfp4 and mxfp8 are read")
     if not votes:
         found = listed(f"{field} {entry.dtype}" for field, entry in first.items())
         known = ", ".join(dict.fromkeys(scheme.dialect for scheme in SCHEMES))
