@@ -97,7 +97,6 @@ def test_multimodal_configs(config, tmp_path):
         ({"hidden_act": "relu2"}, {"activation": "relu2"}),
         ({"swiglu_limit": None, "num_experts": 3.0}, {}),
         ({"swiglu_limit": 2}, {"limit": 2}),
-        ({"model_type": "lfm2_moe", "hidden_act": "gelu"}, {}),
         (
             {"model_type": "minimax_m3_vl", "hidden_act": "swigluoai", "swiglu_alpha": 0.5, "swiglu_limit": 4},
             {"activation": "swiglu_oai", "alpha": 0.5, "limit": 4},
@@ -133,6 +132,7 @@ def test_rotations_folded_into_the_weights_are_no_obstacle(tmp_path):
         ({"model_type": "new_moe"}, "model_type 'new_moe' is not a known"),
         ({"model_type": None}, "has no model_type"),
         ({"hidden_act": "mish"}, "hidden_act 'mish' is not an activation"),
+        ({"model_type": "lfm2_moe", "hidden_act": "gelu"}, "hidden_act='gelu' seems to change"),
         ({"hidden_act": None}, "hidden_act None is not an activation"),
         ({"swiglu_limit": -1}, "swiglu_limit.*got -1"),
         ({"swiglu_limit": "7"}, "swiglu_limit.*got '7'"),

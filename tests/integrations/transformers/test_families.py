@@ -19,11 +19,10 @@ from tests.integrations.transformers.builders import TOKENS, assert_close, famil
 
 # Each is unlike the fixtures in some way: native names, a wrapper with fused experts, converted dense weights.
 FEW = ["deepseek_v4", "qwen3_vl_moe", "minimax_m3_vl"]
-UNKNOWN_ACTIVATION = {"inkling2", "inkling2_loop"}
 CHOSEN = families() if os.environ.get("NIBBLEMOE_FAMILIES") == "all" else FEW
 
 
-@pytest.fixture(scope="module", params=[family for family in CHOSEN if family not in UNKNOWN_ACTIVATION])
+@pytest.fixture(scope="module", params=CHOSEN)
 def original(request, tmp_path_factory):
     model, folder = small_model(request.param), tmp_path_factory.mktemp(request.param)
     model.save_pretrained(folder)
@@ -74,16 +73,6 @@ def test_its_stream_is_what_generate_gives(model, traced_graphs):
         return
     expected = model.generate(TOKENS[:1, :5], max_new_tokens=10, do_sample=False, eos_token_id=None)[0, 5:]
     assert list(stream_tokens(model, TOKENS[0, :5].tolist(), max_new_tokens=10, stop=[])) == expected.tolist()
-
-
-@pytest.mark.parametrize("family", ["step3p7", *sorted(UNKNOWN_ACTIVATION & set(CHOSEN))])
-def test_an_activation_that_we_lack_is_refused(family, tmp_path):
-    """Step clamps after its SiLU and not before, which at 7 differs by only 0.1%."""
-    if family not in families():
-        pytest.skip("is not on this transformers' experts interface")
-    small_model(family, **{"swiglu_limits": [7.0] * 4} if family == "step3p7" else {}).save_pretrained(tmp_path)
-    with pytest.raises(nm.CheckpointError, match=r"config\.json: the activation of \w+ is none of those"):
-        nm.load_model(tmp_path, quantize="mxfp4")
 
 
 @pytest.mark.parametrize("converted", [False, True])

@@ -171,19 +171,6 @@ def test_a_multimodal_checkpoint_gives_its_language_model(tmp_path):
     assert_reproduces(model, name)
 
 
-def test_a_config_that_the_loaders_read_differently_gives_one_warning(tmp_path, caplog):
-    """transformers' Qwen3-MoE pays `swiglu_limit` no heed."""
-    name = "modelopt_nvfp4_qwen3_moe"
-    load(MODELS / name)
-    assert not caplog.records
-    with changed(name, tmp_path) as (_, config):
-        config["swiglu_limit"] = 0.5
-    assert nm.load_experts(tmp_path, 0).limit == 0.5
-    assert_reproduces(load(tmp_path), name)
-    (warning,) = caplog.messages
-    assert "Qwen3MoeExperts, which has limit=None; load_experts reads this config as limit=0.5" in warning
-
-
 def test_kimi_k2_runs_as_deepseek_v3_and_its_own_code_does_not(tmp_path):
     with changed(MIXED, tmp_path) as (_, config):
         config |= {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "own.Config"}}

@@ -3,40 +3,25 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import ClassVar
 
-from nibblemoe.checkpoint.errors import CheckpointError, blaming, listed
-from nibblemoe.checkpoint.io import CONFIG, Folder
-from nibblemoe.checkpoint.models.families import FAMILIES, Family
+from nibblemoe.checkpoint.errors import CheckpointError, listed
+from nibblemoe.checkpoint.io import Folder
+from nibblemoe.checkpoint.models.families import ARCHITECTURES, FAMILIES, Family
+from nibblemoe.checkpoint.models.function import read_function, refuse_unheeded, unheeded
+from nibblemoe.checkpoint.models.limits import check_limits
+from nibblemoe.checkpoint.models.names import parse_name
+from nibblemoe.checkpoint.models.nesting import layer_settings, nested, translated
 from nibblemoe.checkpoint.models.quantization import read_quantization
-from nibblemoe.checkpoint.models.values import section, word
+from nibblemoe.checkpoint.models.values import Claim, Settings, size, word
 from nibblemoe.checkpoint.schemes import Quantization
-from nibblemoe.formats.activation import SPELLINGS, Activation
 
 _COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-_TOP_K_KEYS = (
-    "num_experts_per_tok",
-    "num_experts_per_token",
-    "experts_per_token",
-    "top_k_experts",
-    "moe_top_k",
-    "moe_topk",
-    "moe_k",
-)
+_TOP_K_KEYS = "num_experts_per_tok num_experts_per_token experts_per_token top_k_experts moe_top_k moe_topk moe_k"
 _log = logging.getLogger("nibblemoe")
-
-
-@dataclass(frozen=True)
-class Claim:
-    """A size according to the config, not yet checked against the tensors."""
-
-    key: str
-    value: int
-
-    def __str__(self) -> str:
-        return f"{self.key}={self.value}"
 
 
 @dataclass(frozen=True)
@@ -53,103 +38,108 @@ class ExpertsConfig:
     """What a layer's tensors are checked against."""
 
     name: str  # the model_type, or the module's class
-    family: Family  # with this model's activation
+    family: Family  # with this layer's activation
     experts: Claim | None
     hidden: Claim | None
     inner: Claim | None
     quantization: Quantization
     top_k: Claim | None = None
 
+    def for_text(self, names: list[str]) -> list[str]:
+        """Those of a layer's expert tensors that text can reach."""
+        if not self.family.image_experts or self.experts is None:
+            return names
+        return [name for name in names if (getattr(parse_name(name), "expert", None) or 0) < self.experts.value]
+
 
 class ModelConfig:
-    """config.json: `top` is all of it, and `text` is its language model's part."""
+    """The config: `top` is the file as it is, and `text` is its language model's part under transformers' keys."""
+
+    # For a model_type that the table lacks: each layer's experts, or None if it knows no more. The transformers
+    # integration, which this package cannot import, puts itself here.
+    prober: ClassVar[Callable[[ModelConfig], dict[int | None, Probe] | None]] = lambda self: None
 
     def __init__(self, source: Folder):
-        self.source, self.where = source, source.where(CONFIG)
-        if (top := source.read_json(CONFIG)) is None:
+        self.source, self.file = source, source.config_file
+        self.where = source.where(self.file)
+        if (top := source.read_json(self.file)) is None:
             raise CheckpointError(f"{self.where}: is missing; it says which function the experts compute")
-        self.top = top
-        self.text = section(section(top, "thinker_config", self.where) or top, "text_config", self.where) or top
-        self.model_type = word(self.text.get("model_type") or top.get("model_type"))
-        self._compared: set[Probe] = set()
+        check_limits(top, self.where, but=_COUNT_KEYS)  # which the tensors settle at once
+        *self._wrappers, text = nested(top, self.where)
+        self.top, self.text = top, translated(text, self.where)
+        self.model_type = _model_type([self.text, *reversed(self._wrappers)])
+        self._warned: set[str] = set()
 
     @cached_property
     def quantization(self) -> Quantization:
         return read_quantization(self.source, self.top, self.text, self.where)
 
-    def describe(self, probe: Probe | None = None, layer: int | None = None) -> ExpertsConfig:
-        """The experts by the table of families, or else by a `probe`, with a warning where the table disagrees.
+    @property
+    def family(self) -> Family | None:
+        """The table's entry, whatever else the config says."""
+        return FAMILIES.get(self.model_type.removesuffix("_text"))
 
-        Without a `layer`, only what all the layers have in common.
-        """
-        if probe is None:
-            name, family, text, where = self.model_type, self._family(), self.text, self.where
-            experts, inner = _expert_count(text, where), _size(text, family.inner_key, where)
-            hidden = _size(text, family.latent_key, where) or _size(text, "hidden_size", where)
+    def describe(self, probe: Probe | None = None, layer: int | None = None) -> ExpertsConfig:
+        """One layer's experts, by the table of families or a `probe`. Without a `layer`, what all have in common."""
+        where, settings = self.where, layer_settings(self.text, layer, self.where)
+        if (usual := self.family) is None:
+            probe = probe or self._probes.get(layer) or next(iter(self._probes.values()))
+            family = probe.family
         else:
-            name, family = probe.name, probe.family
+            family = read_function(settings, usual, layer, where)
+        for wrapper in self._wrappers:  # a bare activation there is a tower's
+            own = {key: value for key, value in wrapper.items() if value != self.text.get(key) and "_act" not in key}
+            refuse_unheeded(own, family, where)
+        if probe is None:
+            if family.image_experts:  # its lists are of text and images, and not of layers
+                settings = {key: each[0] if type(each) is list and each else each for key, each in settings.items()}
+            name, experts = self.model_type, _expert_count(settings, layer, where)
+            hidden = size(settings, family.latent_key, layer, where) or size(settings, "hidden_size", layer, where)
+            inner = size(settings, family.inner_key, layer, where)
+        else:
+            name, family = probe.name, probe.family if layer is None else self._reconciled(probe, family, settings)
             experts, hidden, inner = map(Claim, ("experts", "hidden size", "expert width"), probe.sizes)
-            if probe not in self._compared:
-                self._compared.add(probe)
-                self._compare(probe)
-        top_k = next((Claim(key, self.text[key]) for key in _TOP_K_KEYS if type(self.text.get(key)) is int), None)
+        top_k = next(filter(None, (size(settings, key, layer, where) for key in _TOP_K_KEYS.split())), None)
         return ExpertsConfig(name, family, experts, hidden, inner, self.quantization, top_k)
 
-    def _family(self) -> Family:
+    @cached_property
+    def _probes(self) -> dict[int | None, Probe]:
         if not self.model_type:
             raise CheckpointError(f"{self.where}: has no model_type, so the experts' activation cannot be identified")
-        if (family := FAMILIES.get(self.model_type.removesuffix("_text"))) is None:
-            raise CheckpointError(
-                f"{self.where}: model_type {self.model_type!r} is not a known mixture-of-experts family, so its "
-                "activation cannot be identified; build an Fp4Experts from its tensors instead"
-            )
-        return replace(family, activation=_activation(self.text, family, self.where))
+        if probes := self.prober():
+            return probes
+        raise CheckpointError(
+            f"{self.where}: model_type {self.model_type!r} is not a known mixture-of-experts family, so its activation "
+            "cannot be identified; install a transformers that has it, or build an Fp4Experts from its tensors"
+        )
 
-    def _compare(self, probe: Probe) -> None:
-        try:
-            ours, theirs = ({"gated": each.gated, **each.function} for each in (self._family(), probe.family))
-        except CheckpointError:  # `load_experts` refuses this config, and so gives no other result
-            return
-        if keys := [key for key in ours if ours[key] != theirs[key]]:
-            _log.warning(
-                "%s: load_model follows transformers' %s, which has %s; load_experts reads this config as %s, and so "
-                "gives other results",
-                self.where,
-                probe.name,
-                *(listed(f"{key}={function[key]}" for key in keys) for function in (theirs, ours)),
-            )
-
-
-def _size(config: dict[str, Any], key: str | None, where: str) -> Claim | None:
-    if key is None or (value := config.get(key)) is None:
-        return None
-    if type(value) not in (int, float) or not value > 0 or value % 1 != 0:
-        raise CheckpointError(f"{where}: {key} must be a positive whole number, got {value!r}")
-    return Claim(key, int(value))
+    def _reconciled(self, probe: Probe, ours: Family, settings: Settings) -> Family:
+        """The config's word stands where transformers pays it no heed. Otherwise transformers knows best."""
+        theirs = replace(probe.family, image_experts=ours.image_experts)
+        if not (keys := [key for key, value in ours.function.items() if value != theirs.function[key]]):
+            return theirs
+        given, seen = (listed(f"{key}={each.function[key]}" for key in keys) for each in (ours, theirs))
+        if unheeded(settings, theirs):
+            theirs = replace(theirs, activation=ours.activation, weight_on_input=ours.weight_on_input)
+            message = f"the experts have {given} as it says, though transformers' {probe.name} would have {seen}"
+        else:
+            message = f"load_model follows transformers' {probe.name}, which has {seen}; load_experts has {given}"
+        if message not in self._warned:
+            self._warned.add(message)
+            _log.warning("%s: %s", self.where, message)
+        return theirs
 
 
-def _expert_count(config: dict[str, Any], where: str) -> Claim | None:
-    claims = [claim for key in _COUNT_KEYS if (claim := _size(config, key, where))]
+def _model_type(parts: list[Settings]) -> str:
+    """That of the innermost part which has one."""
+    name = next(filter(None, (word(part.get("model_type")) for part in parts)), "")
+    if name not in FAMILIES and isinstance(classes := parts[0].get("architectures"), list):
+        return next((same for known, same in ARCHITECTURES.items() if known in classes), name)
+    return name
+
+
+def _expert_count(settings: Settings, layer: int | None, where: str) -> Claim | None:
+    claims = [claim for key in _COUNT_KEYS if (claim := size(settings, key, layer, where))]
     if len({claim.value for claim in claims}) > 1:
         raise CheckpointError(f"{where}: {' and '.join(map(str, claims))} disagree on the number of experts")
     return claims[0] if claims else None
-
-
-def _activation(config: dict[str, Any], family: Family, where: str) -> Activation:
-    name = family.activation.name
-    if family.activation_key is not None and family.activation_key in config:
-        given = config[family.activation_key]
-        if word(given) not in SPELLINGS:
-            raise CheckpointError(
-                f"{where}: {family.activation_key} {given!r} is not an activation that the experts can compute "
-                f"({', '.join(SPELLINGS)})"
-            )
-        name = SPELLINGS[word(given)]
-    limit = config.get("swiglu_limit", family.activation.limit)
-    if family.activation.limit is None:
-        limit = limit or None
-    elif not limit:  # engines disagree on whether this means no clamp or the usual one
-        raise CheckpointError(f"{where}: swiglu_limit must be a positive number for this model_type, got {limit!r}")
-    alpha = config.get("swiglu_alpha") if name == "swiglu_oai" else None
-    with blaming(f"{where}: swiglu_limit or swiglu_alpha is unusable", ValueError):
-        return Activation.checked(name, limit, alpha, gated=family.gated)

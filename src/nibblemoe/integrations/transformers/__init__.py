@@ -1,5 +1,6 @@
 """Whole models, through transformers. This file alone can be imported without it.
 
+configs     the checkpoint's configs as transformers' own, with `corrections` for its older releases
 skeleton    the config's language model on the meta device
 naming      the model's name for a tensor in the files
 inventory   what becomes of every tensor in the files, settled from the headers
@@ -17,14 +18,14 @@ from __future__ import annotations
 
 import os
 import re
+import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import torch
 
-from nibblemoe.checkpoint.errors import CheckpointError
 from nibblemoe.checkpoint.load import LoadOptions
-from nibblemoe.checkpoint.models.config import ExpertsConfig, ModelConfig
+from nibblemoe.checkpoint.models.config import ModelConfig, Probe
 from nibblemoe.layers.share import ShardArgument
 from nibblemoe.ops.checks import FLOATS
 
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from nibblemoe.integrations.transformers.placement import Device
 
 _OLDEST = (5, 17)
+_importing = threading.Lock()  # transformers' lazy modules may be seen half made by a second thread
 
 
 def load_model(
@@ -81,28 +83,27 @@ def load_model(
     options = LoadOptions.checked(
         quantize=quantize, method=method, precision=precision, batch_invariant=batch_invariant, shard=shard
     )
-    require_transformers("load_model")
-    from nibblemoe.integrations.transformers.load import load
-    from nibblemoe.integrations.transformers.placement import Placement
+    with _importing:
+        require_transformers("load_model")
+        from nibblemoe.integrations.transformers.load import load
+        from nibblemoe.integrations.transformers.placement import Placement
 
     placement = Placement.checked(device, device_map, max_memory, experts_device)
     return load(checkpoint, revision, dtype, attn_implementation, options, placement)
 
 
-def describe_experts(config: ModelConfig) -> ExpertsConfig:
-    """By the table of families, or for a model that is not in it, by the experts that transformers builds."""
+def _probe_layers(config: ModelConfig) -> dict[int | None, Probe] | None:
     try:
-        return config.describe()
-    except CheckpointError as unknown:
-        try:
-            from nibblemoe.integrations.transformers.experts import probe, require_experts
-            from nibblemoe.integrations.transformers.skeleton import build_skeleton
+        with _importing:
+            require_transformers("A later family")
+            from nibblemoe.integrations.transformers.skeleton import probe_layers
+    except ImportError:
+        return None
+    return probe_layers(config)
 
-            model = build_skeleton(config, torch.bfloat16, None)
-        except (ImportError, CheckpointError):
-            raise unknown from None
-    first, *_ = require_experts(model, config.where).values()
-    return config.describe(probe(first, config.where))
+
+ModelConfig.prober = _probe_layers
+describe_experts = ModelConfig.describe
 
 
 def require_transformers(user: str) -> None:

@@ -5,7 +5,7 @@ from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.integrations.accelerate import _get_device_map
 
 resolve_device_map = _get_device_map  # (model, device_map, max_memory, quantiser)
@@ -13,6 +13,7 @@ unmoved_arguments = attrgetter("_skip_keys_device_placement")  # of a model: tho
 ignored_tensors = attrgetter("_keys_to_ignore_on_load_unexpected")  # of a model: patterns, or None
 post_expert_norm = attrgetter("_apply_post_expert_norm")  # of an experts class: (module, rows, expert ids)
 takes_standard_cache = methodcaller("_supports_default_dynamic_cache")  # of a model
+decode_floats = PreTrainedConfig._decode_special_floats  # a copy of a config's JSON, with its infinities
 attention_name = attrgetter("_attn_implementation")  # of a config
 
 
@@ -24,6 +25,10 @@ def with_attention(config: PreTrainedConfig, name: str) -> PreTrainedConfig:
 
 def from_config(kind: type[PreTrainedModel], config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
     return kind._from_config(config, **options)
+
+
+def mark_unmodified(config: GenerationConfig) -> None:
+    config._original_object_hash = hash(config)
 
 
 def float32_patterns(model: PreTrainedModel, dtype: torch.dtype) -> list[str]:

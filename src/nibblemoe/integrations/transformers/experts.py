@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -12,7 +14,7 @@ import torch
 from torch import nn
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
 
-from nibblemoe.checkpoint.errors import CheckpointError
+from nibblemoe.checkpoint.errors import CheckpointError, UnknownModelError
 from nibblemoe.checkpoint.models.config import Probe
 from nibblemoe.checkpoint.models.families import Family
 from nibblemoe.formats.activation import ACTIVATIONS, Activation
@@ -79,7 +81,7 @@ def find_experts(model: nn.Module) -> dict[str, nn.Module]:
 def require_experts(model: nn.Module, where: str) -> dict[str, nn.Module]:
     if modules := find_experts(model):
         return modules
-    raise CheckpointError(f"{where}: {type(model).__name__} has no routed experts on transformers' experts interface")
+    raise UnknownModelError(f"{where}: {type(model).__name__} has no routed experts on transformers' experts interface")
 
 
 def layer_index(name: str) -> int | None:
@@ -104,6 +106,7 @@ def probe(module: nn.Module, where: str) -> Probe:
         weight_on_input=llama4,
         transposed=getattr(module, "is_transposed", llama4),
         interleaved=not getattr(module, "is_concatenated", True),
+        normed=getattr(module, "has_post_expert_norm", False),
     )
     activation = _identify_activation(module, family)
     if activation is None:
@@ -118,7 +121,7 @@ def probe(module: nn.Module, where: str) -> Probe:
 
 def _identify_activation(module: Any, family: Family) -> Activation | None:
     """By its values, since families name the same function and its clamp in many ways."""
-    sizes = torch.logspace(-2, 4, 49, device="cpu")
+    sizes = torch.logspace(-2, 4, 49, dtype=torch.float64, device="cpu")
     gate, up = torch.cartesian_prod(*[torch.cat([-sizes, sizes])] * 2).unbind(1)
     if not family.gated:
         theirs = module.act_fn(up)
@@ -127,19 +130,20 @@ def _identify_activation(module: Any, family: Family) -> Activation | None:
     else:
         theirs = module.act_fn(gate) * up
     slack = 1e-6 * (1 + up.abs())  # float32's error in an activation near 0, once multiplied by `up`
-    for function in _candidates(module, family.gated):
+
+    def misfit(function: Activation) -> float:
         ours = function.apply(gate if family.gated else None, up)
-        if ((theirs - ours).abs() <= 1e-5 * ours.abs() + slack).all():
-            return function
-    return None
+        return ((theirs - ours).abs() / (1e-5 * ours.abs() + slack)).nan_to_num(torch.inf).max().item()
+
+    best = min(_candidates(module, family.gated), key=misfit)  # a clamp at 16 is almost the same on either side of SiLU
+    return best if misfit(best) <= 1 else None
 
 
 def _candidates(module: nn.Module, gated: bool) -> Iterator[Activation]:
-    def numbers(word: str) -> list[float]:
-        values = (value for name, value in vars(module).items() if word in name and isinstance(value, Real))
-        return [float(value) for value in values if not isinstance(value, bool) and 0 < float(value) < torch.inf]
-
-    for limit in [None, *(numbers("limit") if gated else ())]:
-        yield from (Activation(name, limit, None) for name in ACTIVATIONS if name != "swiglu_oai")
-        if limit is not None:
-            yield from (Activation("swiglu_oai", limit, alpha) for alpha in numbers("alpha"))
+    """Every form, with every number in the module that might be its limit or its alpha."""
+    settings = (item for part in module.modules() for item in vars(part).items())
+    values = (value for name, value in settings if re.search("limit|clamp|cap|alpha|beta", name))
+    numbers = [None, *dict.fromkeys(float(value) for value in values if isinstance(value, Real) and value is not True)]
+    for limit, alpha, name in itertools.product(numbers, numbers, ACTIVATIONS):
+        with suppress(ValueError):
+            yield Activation.checked(name, limit, alpha, gated=gated)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from copy import deepcopy
+from functools import cached_property
 
 import torch
 from transformers import PreTrainedModel
@@ -22,7 +23,7 @@ from nibblemoe.integrations.transformers.skeleton import Skipped
 
 DRAFT, TOWER, CACHE_SCALE, UNUSED = "draft layer", "not for text", "KV-cache scale", "unused by transformers"
 _ROOT = r"(?:(?:model|language_model|thinker)\.)*"
-_TOWERS = r"visual|(?:vision|audio|video|image)\w*|embed_(?:vision|audio)|\w*projector|talker|code2wav"
+_TOWERS = r"visual|(?:vision|audio|sound|video|image)\w*|mlp1|embed_(?:vision|audio)|\w*projector|talker|code2wav"
 _REASONS = {
     DRAFT: re.compile(rf"{_ROOT}mtp(?:_\w+)?\..*"),
     TOWER: re.compile(rf"{_ROOT}(?:{_TOWERS})(?:\..*)?"),
@@ -60,9 +61,14 @@ class Namer:
         """Those to undo on saving. A language model that was taken out of its wrapper is saved without it."""
         return [each for each in self._transforms if each.was_used() and not isinstance(each, PrefixChange)]
 
+    @cached_property
+    def _scout(self) -> Namer:
+        """Has transforms of its own, so that a skipped tensor marks none of ours as used."""
+        return Namer(self._model, self.wanted)
+
     def reason_to_skip(self, key: str) -> str | None:
         """None for a tensor that the model takes, and for one that is unknown."""
-        if (name := self(key)[0]) in self.wanted:
+        if (name := self._scout(key)[0]) in self.wanted:
             return None
         if name.startswith(self._towers):
             return TOWER

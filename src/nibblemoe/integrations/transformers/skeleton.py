@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
 import transformers
 from torch import nn
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, initialization
+from transformers import PreTrainedConfig, PreTrainedModel, initialization
 
-from nibblemoe.checkpoint.errors import CheckpointError, blaming, one_line
-from nibblemoe.checkpoint.models.config import ModelConfig
-from nibblemoe.checkpoint.models.families import FAMILIES, Family
+from nibblemoe.checkpoint.errors import CheckpointError, UnknownModelError, listed, one_line
+from nibblemoe.checkpoint.models.config import ModelConfig, Probe
+from nibblemoe.checkpoint.models.function import about_function, unheeded
 from nibblemoe.integrations.transformers import _private
+from nibblemoe.integrations.transformers.configs import is_known, read_config, read_generation_config, unread_settings
+from nibblemoe.integrations.transformers.corrections import correct_model
+from nibblemoe.integrations.transformers.experts import find_experts, layer_index, probe, require_experts
 
-_GENERATION_CONFIG = "generation_config.json"
+MAX_BUFFER = 2**26  # elements in a buffer that is computed from the config
 _CLASSES = {"qwen3_omni_moe_thinker": "Qwen3OmniMoeThinkerForConditionalGeneration"}
+_OTHER_MLP = re.compile(r"shared|\.(?:down_proj|w2|fc2)\.weight")
+_building = threading.Lock()
 
 
 class Skipped(nn.Module):
@@ -32,40 +40,74 @@ class Skipped(nn.Module):
 
 def build_skeleton(stored: ModelConfig, dtype: torch.dtype, attn_implementation: str | None) -> PreTrainedModel:
     """Parameters are meta tensors. Buffers that no checkpoint holds, such as rotary frequencies, have their values."""
-    source, where = stored.source, stored.where
-    model_class, config = _language_model(_read_config(stored), where)
-    try:
-        with torch.device("meta"), initialization.meta_device_safe_creation_ops():
-            model = _private.from_config(model_class, config, dtype=dtype, attn_implementation=attn_implementation)
-    except (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError) as error:
-        cause = f"{error} is not a name that it knows" if isinstance(error, KeyError) else one_line(error)
-        raise CheckpointError(f"{where}: transformers cannot build a {model_class.__name__}: {cause}") from error
-    model.name_or_path = model.config.name_or_path = source.name
-    if model.can_generate() and source.read_json(_GENERATION_CONFIG) is not None:
-        with blaming(source.where(_GENERATION_CONFIG), ValueError, TypeError):
-            model.generation_config = GenerationConfig.from_pretrained(source.root)
-    _drop_towers(model)
-    _keep_in_float32(model, dtype)
-    _compute_buffers(model)
+    with _alone_in_float32():
+        model_class, config = _language_model(read_config(stored), stored.where)
+        with _blaming_config(stored, model_class):
+            with torch.device("meta"), initialization.meta_device_safe_creation_ops():
+                model = _private.from_config(model_class, config, dtype=dtype, attn_implementation=attn_implementation)
+            _drop_towers(model)
+            _keep_in_float32(model, dtype)
+            _compute_buffers(model, stored.where)
+            correct_model(model, stored.where)
+            _refuse_unheeded(model, stored)
+    model.name_or_path = model.config.name_or_path = stored.source.name
+    if model.can_generate():
+        model.generation_config = read_generation_config(stored, model.generation_config)
     return model.eval().requires_grad_(False)
 
 
-def _read_config(stored: ModelConfig) -> PreTrainedConfig:
-    where, model_type = stored.where, str(stored.top.get("model_type"))
-    known = FAMILIES.get(model_type, Family()).runs_as or model_type
-    if known not in transformers.CONFIG_MAPPING:
+def probe_layers(stored: ModelConfig) -> dict[int | None, Probe] | None:
+    """The experts that transformers builds for each layer. None if it does not know the model."""
+    if not is_known(stored):
+        return None
+    modules = require_experts(build_skeleton(stored, torch.bfloat16, None), stored.where)
+    return {layer_index(path): probe(module, stored.where) for path, module in modules.items()}
+
+
+@contextmanager
+def _alone_in_float32() -> Iterator[None]:
+    """transformers sets and restores globals of torch as it builds, and computes buffers in the default dtype."""
+    with _building:
+        default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float32)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(default)
+
+
+@contextmanager
+def _blaming_config(stored: ModelConfig, model_class: type) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (ValueError, TypeError, AttributeError, AssertionError, LookupError, ArithmeticError, RuntimeError) as error:
+        cause = one_line(error)
+        if isinstance(error, KeyError):
+            key = next((f"{key} " for key, value in stored.text.items() if (value,) == error.args), "")
+            cause = f"{key}{cause} is not a name that it knows"
+        raise CheckpointError(f"{stored.where}: transformers cannot build a {model_class.__name__}: {cause}") from error
+
+
+def _refuse_unheeded(model: PreTrainedModel, stored: ModelConfig) -> None:
+    """Settings that transformers passes over. A known family's routed experts obey them, but no other module could."""
+    if not (modules := find_experts(model)):
+        return
+    try:
+        family = probe(next(iter(modules.values())), stored.where).family
+    except CheckpointError as error:
+        settings = listed(f"{key}={value!r}" for key, value in about_function(stored.text))
+        raise CheckpointError(f"{error}; the config has {settings or 'no setting for it'}") from None
+    unread, names = unread_settings(model.config.get_text_config()), model.state_dict()
+    found = ["block_configs"] if unread.get("block_configs") else []
+    if stored.family is None or any(_OTHER_MLP.search(name) for name in names if ".experts." not in name):
+        found += unheeded(unread, family, shared=True)
+    if found:
         raise CheckpointError(
-            f"{where}: model_type {model_type!r} is not known to transformers {transformers.__version__}, "
-            "so the model and its activation cannot be identified"
+            f"{stored.where}: transformers {transformers.__version__} builds a {type(model).__name__} without regard "
+            f"to {found[0]}, which could change the result; if the model does not use it, take it out"
         )
-    with blaming(f"{where}: transformers refuses it", Exception):  # its validators' errors share no narrower base
-        fields, _ = PreTrainedConfig.get_config_dict(stored.source.root)
-        config = transformers.CONFIG_MAPPING[known].from_dict(fields | {"model_type": known})
-    config = getattr(config, "thinker_config", config)
-    for part in config, config.get_text_config():
-        for key in "quantization_config", "auto_map":
-            vars(part).pop(key, None)
-    return config
 
 
 def _language_model(config: PreTrainedConfig, where: str) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
@@ -84,7 +126,7 @@ def _language_model(config: PreTrainedConfig, where: str) -> tuple[type[PreTrain
     for name in [_CLASSES.get(config.model_type, ""), *(config.architectures or ())]:
         if hasattr(transformers, name) and getattr(transformers, name).config_class is type(config):
             return getattr(transformers, name), config
-    raise CheckpointError(f"{where}: transformers has no language model for model_type {config.model_type!r}")
+    raise UnknownModelError(f"{where}: transformers has no language model for model_type {config.model_type!r}")
 
 
 def _drop_towers(model: PreTrainedModel) -> None:
@@ -123,11 +165,13 @@ def _keep_in_float32(model: PreTrainedModel, dtype: torch.dtype) -> None:
             tensor.data = tensor.data.float()
 
 
-def _compute_buffers(model: PreTrainedModel) -> None:
+def _compute_buffers(model: PreTrainedModel, where: str) -> None:
     """transformers fills them in `initialize_weights`, which passes over the tensors that are marked as done."""
     for tensor in model.state_dict(keep_vars=True).values():
         _private.mark_initialized(tensor)
     for name, buffer in list(model.named_non_persistent_buffers()):
+        if buffer.numel() > MAX_BUFFER:
+            raise CheckpointError(f"{where}: makes {name} of {buffer.numel()} elements, and the limit is {MAX_BUFFER}")
         owner, _, field = name.rpartition(".")
         setattr(model.get_submodule(owner), field, torch.empty(buffer.shape, dtype=buffer.dtype, device="cpu"))
     model.initialize_weights()
