@@ -12,8 +12,9 @@ pytest.importorskip("triton")
 
 import triton
 
-from nibblemoe.kernels.tuning.device import GPUS
+from nibblemoe.kernels.tuning.device import GPUS, gpu_for
 from tools import compile_check, sass
+from tools.cases import fp4
 
 ROOT = Path(__file__).parents[2]
 PRODUCT = "HGMMA.64x16x16.F32.BF16 R24, R40, gdesc[UR4], R24, gsb0"
@@ -49,6 +50,16 @@ def test_covering_configurations_compile_without_faults(arch):
 )
 def test_operand_races_are_found(instructions, races):
     assert len(sass.operand_races([*instructions, "EXIT"])) == races
+
+
+@pytest.mark.parametrize("arch", [103, 110, 121])
+def test_w4a4_compiles_for_the_cards_that_older_tritons_do_not_know(arch):
+    gpu = gpu_for(arch, 48)
+    for launch in list(fp4.layer_launches(gpu, False, gpu.block_scaled_mma))[:3]:
+        binary = compile_check.compile_launch(launch, gpu)
+        ptx = binary.asm["ptx"] if binary.kernel == binary.asm["cubin"] else binary.kernel.decode()
+        assert re.search(r"\.target (\w+)", ptx)[1] in (f"sm_{arch}a", *["sm_89"] * (arch == 110))
+    assert ("block_scale" in ptx.replace("block_scaled", "")) == gpu.block_scaled_mma
 
 
 def launch_of(name, arch):

@@ -1,8 +1,13 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
+import torch
+
+from nibblemoe.measure.shapes import Shape
+from tests.builders import arguments, batch, check
 
 pytest.importorskip("triton")
 
@@ -22,3 +27,20 @@ def test_disk_cache_keys_do_not_depend_on_which_kernel_is_compiled_first():
         subprocess.check_output([sys.executable, "-c", _KEYS, step], env=environment) for step in ("1", "-1")
     )
     assert forwards == backwards
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 20, 300])
+def test_the_driver_assembles_kernels_that_were_compiled_for_an_earlier_gpu(tokens, monkeypatch):
+    """The way in which sm_110 runs under Triton 3.6."""
+    from nibblemoe.kernels.gpu.runtime import launch
+
+    def for_driver(each, gpu):
+        return launch.compile_for_driver(
+            each, replace(gpu, arch=min(gpu.arch, 89), pdl=False), f"sm_{min(gpu.arch, 89)}"
+        )
+
+    monkeypatch.setattr(launch, "compile_launch", for_driver)
+    monkeypatch.setattr(launch.launcher(torch.cuda.current_device()), "binaries", {})
+    shape = Shape(192, 320, 8, 2)
+    check(arguments(shape) | {"portable": True}, batch(shape, tokens, "cuda"))

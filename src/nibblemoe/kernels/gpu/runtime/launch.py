@@ -8,9 +8,11 @@ binaries that will run, for any architecture and without a GPU.
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -34,6 +36,7 @@ _POINTERS = {
     torch.int32: "*i32",
     torch.int64: "*i64",
 }
+_TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
 _UNALIGNED = ("ids", "routing_weights")  # in any kernel
 
 
@@ -68,6 +71,21 @@ def cache_key(function: JITCallable) -> str:
 
 
 def compile_launch(launch: Launch, gpu: Gpu) -> Any:
+    """Where Triton is too old for the GPU, it compiles for an earlier one, and the driver assembles that PTX."""
+    if gpu.arch == 110 and _TRITON < (3, 7):  # its ptxas does not know the name
+        return compile_for_driver(launch, replace(gpu, arch=89, pdl=False), "sm_89")
+    if gpu.arch == 121 and _TRITON < (3, 8) and launch.kernel.__name__ == "block_scaled_gemm":
+        return compile_for_driver(launch, replace(gpu, arch=120), "sm_121a", ptx_version=88)
+    return _compile(launch, gpu)
+
+
+def compile_for_driver(launch: Launch, gpu: Gpu, target: str, **options: Any) -> Any:
+    binary = _compile(launch, gpu, **options)
+    binary.kernel = re.sub(r"(?m)^\.target \w+", f".target {target}", binary.asm["ptx"]).encode()
+    return binary
+
+
+def _compile(launch: Launch, gpu: Gpu, **options: Any) -> Any:
     cache_key(launch.kernel)
     names = launch.kernel.arg_names
     constants = dict(zip(names[len(launch.arguments) :], (*launch.constants, Pdl(gpu.pdl, launch.last)), strict=True))
@@ -82,7 +100,7 @@ def compile_launch(launch: Launch, gpu: Gpu) -> Any:
             if name not in _UNALIGNED + launch.unaligned:
                 alignment[index,] = [["tt.divisibility", 16]]
     source = (GluonASTSource if launch.kernel.is_gluon() else ASTSource)(launch.kernel, signature, constants, alignment)
-    options = {
+    options |= {
         "num_warps": launch.warps,
         "num_stages": launch.stages,
         "enable_fp_fusion": True,
