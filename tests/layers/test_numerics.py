@@ -137,8 +137,9 @@ def test_nan_passes_through_a_clamp(backend, activation):
             lambda x: 100 * (x / 4).tanh() * x.sigmoid() * (x / 25).tanh(),
         ),
         ({"activation": "situ"}, lambda x: x.tanh() * x.sigmoid() * x),
+        ({"activation": "relu2_capped", "alpha": 3}, lambda x: (3 * (x / 3).tanh()).relu() ** 2 * x),
     ],
-    ids=["step", "situ", "situ-with-plain-up"],
+    ids=["step", "situ", "situ-with-plain-up", "capped"],
 )
 def test_bounded_forms_point_by_point(backend, options, function):
     """Down to sizes at which a tanh made from a sigmoid has no digits left."""

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import torch
 
-from nibblemoe.formats.activation import Curve
+from nibblemoe.formats.activation import Activation
 from nibblemoe.kernels.gpu.elementwise import norm, rotary, swiglu
 from nibblemoe.kernels.gpu.moe import permute, routing, unquantized
 from nibblemoe.kernels.gpu.runtime.launch import Launch
+from nibblemoe.kernels.spec import Unpacked, UnpackedSpec
 from nibblemoe.kernels.tuning.device import Gpu
 
 
@@ -16,6 +17,7 @@ def launches(gpu: Gpu, everything: bool) -> Iterator[Launch]:
     yield from _rows(gpu, 2048, torch.bfloat16)
     yield from _ropes(gpu, 128, 128, torch.bfloat16, interleaved=False)
     yield from _experts(gpu, 1, 2048, 768, torch.float16)
+    yield from _converted_experts(gpu, 1, torch.uint8, 128, gated=True)
     if everything:
         for hidden, dtype in (128, torch.float16), (7168, torch.bfloat16), (1001, torch.float32), (20000, torch.half):
             yield from _rows(gpu, hidden, dtype)
@@ -25,6 +27,8 @@ def launches(gpu: Gpu, everything: bool) -> Iterator[Launch]:
             yield from _experts(gpu, tokens, 2048, 768, torch.bfloat16)
             yield from _experts(gpu, tokens, 2888, 1000, torch.float16)
             yield from _experts(gpu, tokens, 333, 77, torch.bfloat16)
+            for stored, block in (torch.uint8, 128), (torch.uint8, 32), (torch.uint8, 24), (torch.float32, 0):
+                yield from _converted_experts(gpu, tokens, stored, block, gated=block != 32)
 
 
 def _meta(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -59,5 +63,17 @@ def _ropes(gpu: Gpu, size: int, width: int, dtype: torch.dtype, interleaved: boo
 
 def _experts(gpu: Gpu, tokens: int, hidden: int, inner: int, dtype: torch.dtype) -> Iterator[Launch]:
     x, ids = _meta(tokens, hidden, dtype=dtype), _meta(tokens, 8, dtype=torch.int32)
-    stacks = _meta(128, 2 * inner, hidden, dtype=dtype), _meta(128, hidden, inner, dtype=dtype)
-    yield from unquantized.schedule_experts(gpu, x, ids, _meta(tokens, 8), *stacks, Curve("sigmoid"), x)
+    stacks = (Unpacked(_meta(128, *shape, dtype=dtype)) for shape in ((2 * inner, hidden), (hidden, inner)))
+    layer = UnpackedSpec(Activation("silu", None, None))
+    yield from unquantized.schedule_experts(gpu, x, ids, _meta(tokens, 8), *stacks, layer, x)
+
+
+def _converted_experts(gpu: Gpu, tokens: int, stored: torch.dtype, block: int, gated: bool) -> Iterator[Launch]:
+    def stack(rows: int, columns: int) -> Unpacked:
+        scales = _meta(128, rows, -(-columns // block)) if block else None
+        return Unpacked(_meta(128, rows, columns, dtype=stored), scales, None if gated else _meta(128, rows))
+
+    x, ids = _meta(tokens, 2048, dtype=torch.bfloat16 if gated else torch.half), _meta(tokens, 8, dtype=torch.int32)
+    layer = UnpackedSpec(Activation("silu" if gated else "relu2", None, None), not gated, False, block, block)
+    stacks = stack(768 * (1 + gated), 2048), stack(2048, 768)
+    yield from unquantized.schedule_experts(gpu, x, ids, _meta(tokens, 8), *stacks, layer, x)

@@ -6,21 +6,28 @@ import operator
 import os
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import overload
 
 import torch
 
 from nibblemoe.checkpoint.errors import ranges
-from nibblemoe.checkpoint.io import open_source, open_tensors
-from nibblemoe.checkpoint.layout import Layout, check_layer, find_layer
+from nibblemoe.checkpoint.io import Folder, open_source, open_tensors
+from nibblemoe.checkpoint.layout import Layout, check_layer, find_layer, unquantized
+from nibblemoe.checkpoint.linear import find_linears
 from nibblemoe.checkpoint.models.config import ModelConfig
 from nibblemoe.checkpoint.models.names import names_by_layer
-from nibblemoe.checkpoint.read import read_expert
-from nibblemoe.formats.spec import Format, format_named
+from nibblemoe.checkpoint.read import expert_matrices, read_expert
+from nibblemoe.checkpoint.schemes import BIAS, Fp4Scheme, Fp8Scheme, Quantization
+from nibblemoe.formats import Fp4Tensor
+from nibblemoe.formats.fp8 import Fp8Matrix
+from nibblemoe.formats.spec import FORMATS, Format, format_named
 from nibblemoe.layers.checks import check_options
-from nibblemoe.layers.experts import Fp4Experts, stream_experts
-from nibblemoe.layers.shard import ExpertsShard, Whole, stream_shard
+from nibblemoe.layers.experts import Fp4Experts
+from nibblemoe.layers.protocol import Experts, Whole
+from nibblemoe.layers.shard import ExpertsShard, Read, stream_layer, stream_shard
 from nibblemoe.layers.share import ShardArgument, Share
+from nibblemoe.layers.unpacked import Matrix, narrow_matrices
 from nibblemoe.quantization.weights import check_method
 
 
@@ -61,16 +68,17 @@ def load_experts(
     batch_invariant: bool = False,
     shard: ShardArgument | None = None,
     revision: str | None = None,
-) -> Fp4Experts | ExpertsShard:
+) -> Experts:
     """Load the routed experts of one layer, with the activation, clamp and weighting of the model's family.
 
-    Only that layer's tensors are read, one expert at a time, and only the files that hold them are downloaded.
+    Only that layer's tensors are read, one expert at a time, and only the files that hold them are downloaded. A layer
+    that an FP4 checkpoint leaves in FP8 or 16 bits runs as stored, as a module that is called like `Fp4Experts`.
 
     Args:
         checkpoint: A folder with config.json and safetensors files, or a hub id such as "owner/name".
         layer: The layer's number in the tensors' names; dense layers count too.
         device: Where the layer will run.
-        quantize: "nvfp4" or "mxfp4", to round 16-bit or float32 experts as they are read. Experts that are already
+        quantize: "nvfp4" or "mxfp4", to round FP8 or wider experts as they are read. Experts that are already
             in that format are used as stored; those in the other format are an error.
         method: How `quantize` chooses scales, as for `nibblemoe.quantize`.
         precision: As for `Fp4Experts`.
@@ -88,13 +96,18 @@ def load_experts(
         quantize=quantize, method=method, precision=precision, batch_invariant=batch_invariant, shard=shard
     )
     source = open_source(checkpoint, revision)
-    config, files = ModelConfig(source).describe(), open_tensors(source)
-    layer, names = operator.index(layer), names_by_layer(files.file_of)
+    layer = operator.index(layer)
+    config, files = ModelConfig(source).describe(layer=layer), open_tensors(source)
+    names = names_by_layer(files.file_of)
     if layer not in names:
         others = f"the layers with experts are {ranges(names)}" if names else "nor has any other layer"
         raise files.error(f"layer {layer} has no routed experts; {others}")
     layout = check_layer(find_layer(files, layer, names[layer], config.quantization), config)
-    return build_layer(layout, torch.device(device), options)
+    if not options.quantize and not isinstance(layout.scheme, Fp4Scheme) and not holds_fp4(source, config.quantization):
+        raise layout.sample.error(f"layer {layer} has no FP4 experts: {unquantized(layout.sample)}")
+    experts = build_layer(layout, torch.device(device), options)
+    source.check_unchanged()
+    return experts
 
 
 @dataclass(frozen=True)
@@ -121,11 +134,49 @@ class LoadOptions:
         return LoadOptions(format, method, precision, batch_invariant, None if shard is None else Share.parse(shard))
 
 
-def build_layer(layout: Layout, device: torch.device, options: LoadOptions) -> Fp4Experts | ExpertsShard:
-    format, family = layout.fp4_format(options.quantize), layout.config.family
+def holds_fp4(source: Folder, settings: Quantization) -> bool:
+    """Whether any weights of the checkpoint are FP4. Only headers are fetched, and no more of them than it takes."""
+    files = open_tensors(source, download=False)
+    layers = names_by_layer(files.file_of)
+    if any(isinstance(find_layer(files, *layer, settings).scheme, Fp4Scheme) for layer in layers.items()):
+        return True
+    others = files.file_of.keys() - set(chain.from_iterable(layers.values()))
+    return any(isinstance(each.scheme, Fp4Scheme) for each in find_linears(files, sorted(others), settings).values())
+
+
+def whole_layer(layout: Layout, options: LoadOptions) -> Whole:
+    """What `build_layer` will make of it."""
+    if options.quantize or isinstance(layout.scheme, Fp4Scheme):
+        format = layout.fp4_format(options.quantize).name
+    else:
+        format = "fp8" if isinstance(layout.scheme, Fp8Scheme) else layout.sample.dtype.lower()
+    family = layout.config.family
     keywords = family.function | {"precision": options.precision, "batch_invariant": options.batch_invariant}
-    read = partial(read_expert, layout, format=format.name, method=options.method)
+    return Whole(format, layout.experts, layout.hidden, layout.inner, family.gated, keywords)
+
+
+def build_layer(
+    layout: Layout, device: torch.device, options: LoadOptions, widest: torch.dtype | None = None
+) -> Experts:
+    """Float32 weights that stay unpacked are cast to `widest`."""
+    whole = whole_layer(layout, options)
+    if whole.format in FORMATS:
+        read: Read = partial(read_expert, layout, format=whole.format, method=options.method)
+    else:
+        read = partial(_read_unpacked, layout, widest)
     if options.share is None:
-        return stream_experts(read, layout.experts, device, **keywords)
-    whole = Whole(format.name, layout.experts, layout.hidden, layout.inner, family.gated, keywords)
+        return stream_layer(read, whole, device)
     return stream_shard(read, whole, options.share, device)
+
+
+def _read_unpacked(layout: Layout, widest: torch.dtype | None, expert: int, inner: range) -> dict[str, Matrix]:
+    matrices = {}
+    for role, stored in expert_matrices(layout, expert).items():
+        weight, rest = stored.decoded(), stored.read(without=layout.scheme.weight)
+        assert not isinstance(weight, Fp4Tensor)
+        if isinstance(weight, torch.Tensor) and weight.dtype == torch.float32:
+            weight = weight.to(widest or weight.dtype)
+        if not (weight.codes.bfloat16() if isinstance(weight, Fp8Matrix) else weight).isfinite().all():
+            raise stored.weight.error(f"holds NaN or inf, and weights must be finite{stored.whose}")
+        matrices[role] = Matrix(weight, rest.get(BIAS), layout.scheme.input_factor(rest))
+    return narrow_matrices(matrices, inner)

@@ -24,6 +24,7 @@ class Curve:
     sigmoid  x sigmoid(slope (x + cubic x^3))
     erf      exact GELU
     relu2    max(x, 0)^2
+    capped   relu2 of slope tanh(x / slope)
     situ     slope tanh(x / slope) sigmoid(x). Its limit leaves the gate alone, and bounds up by the same soft cap
     """
 
@@ -56,6 +57,8 @@ ACTIVATIONS = {
         "gelu_pytorch_tanh gelu_python_tanh gelu_new gelu_fast gelu_accurate gelu_tanh",
     ),
     "relu2": Form(lambda x: functional.relu(x).square(), Curve("relu2"), "relu2"),
+    "relu2_capped": Form(lambda x, alpha: _soft_cap(x, alpha).relu().square(), Curve("capped"), takes_alpha=True),
+    "geglu_plus_one": Form(functional.gelu, Curve("erf", up_offset=1.0), needs_gate=True),
     "swiglu_oai": Form(
         lambda x, alpha: x * torch.sigmoid(alpha * x),
         Curve("sigmoid", OAI_ALPHA, up_offset=1.0, limit=OAI_LIMIT),
@@ -100,7 +103,8 @@ class Activation:
                 raise ValueError("limit clamps a gate and its up projection, and gate is None")
             if not _is_positive(limit):
                 raise ValueError(f"limit must be a positive number or None, got {limit!r}")
-        if curve.kind == "situ" and not all(_CAPS[0] <= cap <= _CAPS[1] for cap in (alpha, limit) if cap is not None):
+        caps = {"situ": (alpha, limit), "capped": (alpha,)}.get(curve.kind, ())
+        if not all(_CAPS[0] <= cap <= _CAPS[1] for cap in caps if cap is not None):
             raise ValueError(f"the alpha and limit of {name!r} must be from 2^-64 to 2^64, got {alpha!r} and {limit!r}")
         return Activation(name, None if limit is None else float(limit), None if alpha is None else float(alpha))
 
@@ -111,8 +115,9 @@ class Activation:
 
     def apply(self, gate: torch.Tensor | None, up: torch.Tensor) -> torch.Tensor:
         """By its definition."""
-        formula, curve, limit = ACTIVATIONS[self.name].formula, ACTIVATIONS[self.name].curve, self.limit
-        formula = formula if self.alpha is None else partial(formula, alpha=self.alpha)
+        form, limit = ACTIVATIONS[self.name], self.limit
+        curve = form.curve
+        formula = partial(form.formula, alpha=self.alpha or curve.slope) if form.takes_alpha else form.formula
         if gate is None:
             return formula(up)
         if limit is None:

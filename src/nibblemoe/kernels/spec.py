@@ -45,6 +45,14 @@ class Packed(NamedTuple):
     input_scales: torch.Tensor | None = None  # float32 [E, matrices], of which w4a4 takes the larger; 0 is dynamic
 
 
+class Unpacked(NamedTuple):
+    """One GEMM's weights in FP8 or wider, which are multiplied as they lie. Gate rows come before up rows."""
+
+    weights: torch.Tensor  # [E, N, K]; FP8 as its bytes
+    scales: torch.Tensor | None = None  # for FP8, float32 [E, N, ceil(K / block)]
+    bias: torch.Tensor | None = None  # float32 [E, N]
+
+
 MAX_TOP_K = 64
 
 # Exported graphs hold these keys.
@@ -104,6 +112,17 @@ class LayerSpec(_Spec):
     def down(self) -> Geometry:
         sizes = self.experts, self.hidden, self.inner
         return Geometry(FORMATS[self.format], *sizes, False, False, self.prefers_block_scaled)
+
+
+@dataclass(frozen=True)
+class UnpackedSpec(_Spec):
+    """The same for a layer of `Unpacked` weights, but for the sizes."""
+
+    activation: Activation
+    weight_on_input: bool = False
+    batch_invariant: bool = False
+    up_block: int = 0  # the columns under one scale
+    down_block: int = 0
 
 
 @dataclass(frozen=True)

@@ -35,11 +35,13 @@ class Fp4Experts(PackedModule, Experts):
         gate: [E, I, H], or None for experts that compute down(act(up x)).
         up: [E, I, H].
         down: [E, H, I].
-        activation: "silu", "gelu", "gelu_tanh", "relu2", "swiglu_oai", "swiglu_step" or "situ".
+        activation: "silu", "gelu", "gelu_tanh", "relu2", or a family's own: "swiglu_oai", "swiglu_step", "situ",
+            "geglu_plus_one" or "relu2_capped".
         gate_bias, up_bias, down_bias: [E, I], [E, I] and [E, H].
         limit: Clamps the gate from above and up on both sides. For "swiglu_oai" the default is 7, as for
             "swiglu_step", which clamps after SiLU. "situ" makes up `limit * tanh(up / limit)`, and no more.
-        alpha: The slope in the sigmoid of "swiglu_oai", 1.702 by default; or the gate's soft cap in "situ", 1.
+        alpha: The slope in the sigmoid of "swiglu_oai", 1.702 by default; or the soft cap of "situ" or
+            "relu2_capped", 1 by default.
         weight_on_input: The routing weight multiplies an expert's input and not its output, as in Llama-4.
         precision: "w4a16"; "w4a8", which rounds both operands of large GEMMs to FP8; or "w4a4", which rounds
             each GEMM's input to the weights' format.

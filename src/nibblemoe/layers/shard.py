@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
 
+from nibblemoe.formats.spec import FORMATS
 from nibblemoe.layers.experts import Fp4Experts, stream_experts
 from nibblemoe.layers.protocol import Experts, Whole  # pickles of 0.1.0 look for `Whole` here
 from nibblemoe.layers.share import UNCUT, Share, narrow_inner
-from nibblemoe.layers.store import Projection
+from nibblemoe.layers.unpacked import UnpackedExperts, narrow_matrices
 from nibblemoe.ops.experts import check_call
+
+Local = Fp4Experts | UnpackedExperts
+Read = Callable[[int, range], Mapping[str, Any]]  # a slice of an expert, as `Projection`s if FP4 and else as `Matrix`es
 
 
 class ExpertsShard(Experts):
@@ -26,7 +31,7 @@ class ExpertsShard(Experts):
 
     _place: torch.Tensor
 
-    def __init__(self, whole: Whole, share: Share, local: Fp4Experts | None, device: torch.device):
+    def __init__(self, whole: Whole, share: Share, local: Local | None, device: torch.device):
         super().__init__()
         self._whole, self._share, self.local = whole, share, local
         self.expert_range, self.inner_range = share.ranges(whole)
@@ -60,24 +65,32 @@ class ExpertsShard(Experts):
         check_call(self.hidden_size, self.device, x, ids, weights)
 
 
-def stream_shard(
-    read: Callable[[int, range], Mapping[str, Projection]], whole: Whole, share: Share, device: torch.device
-) -> ExpertsShard:
-    """Build a shard from `read(e, inner)`, that slice of expert e, holding only one expert unpacked at a time."""
+def stream_layer(read: Read, whole: Whole, device: torch.device) -> Local:
+    """Build a layer, holding only one expert unpacked at a time."""
+
+    def read_whole(expert: int) -> Mapping[str, Any]:
+        return read(expert, range(whole.inner))
+
+    if whole.format in FORMATS:
+        return stream_experts(read_whole, whole.experts, device, **whole.options)
+    return UnpackedExperts(read_whole, whole, device)
+
+
+def stream_shard(read: Read, whole: Whole, share: Share, device: torch.device) -> ExpertsShard:
     experts, inner = share.ranges(whole)
 
-    def read_local(index: int) -> dict[str, Projection]:
-        projections = dict(read(experts[index], inner))
+    def read_local(index: int, _: range) -> dict[str, Any]:
+        matrices = dict(read(experts[index], inner))
         if share.tensor.rank:  # the first slice, which is never empty, alone adds the down bias
-            projections["down"] = replace(projections["down"], bias=None)
-        return projections
+            matrices["down"] = replace(matrices["down"], bias=None)
+        return matrices
 
     options = whole.options | {"total_experts": whole.routed_experts}
-    local = stream_experts(read_local, len(experts), device, **options) if experts and inner else None
-    return ExpertsShard(whole, share, local, device)
+    part = replace(whole, experts=len(experts), inner=len(inner), options=options)
+    return ExpertsShard(whole, share, stream_layer(read_local, part, device) if experts and inner else None, device)
 
 
-def as_shard(layer: Fp4Experts) -> ExpertsShard:
+def as_shard(layer: Local) -> ExpertsShard:
     """The shard that is all of `layer`, and shares its weights."""
     return ExpertsShard(layer._whole, Share(), layer, layer.device)
 
@@ -88,13 +101,14 @@ def cut_shard(shard: ExpertsShard, share: Share) -> ExpertsShard:
     if share == shard._share:
         return shard
 
-    def read(expert: int, inner: range) -> dict[str, Projection]:
+    def read(expert: int, inner: range) -> Mapping[str, Any]:
         assert shard.local is not None
         index, start = expert - shard.expert_range.start, shard.inner_range.start
-        one = slice(index, index + 1)
+        one, within = slice(index, index + 1), range(inner.start - start, inner.stop - start)
+        if isinstance(shard.local, UnpackedExperts):
+            return narrow_matrices(shard.local.expert(index), within)
         stacks = shard.local._up.read(one) | shard.local._down.read(one)
-        projections = {name: stack[0] for name, stack in stacks.items()}
-        return narrow_inner(projections, range(inner.start - start, inner.stop - start))
+        return narrow_inner({name: stack[0] for name, stack in stacks.items()}, within)
 
     return stream_shard(read, shard._whole, share, shard.device)
 

@@ -5,6 +5,7 @@ Everything here is arithmetic on plain values, and needs no process group.
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -64,7 +65,8 @@ class Share(NamedTuple):
 
     def ranges(self, whole: Whole) -> tuple[range, range]:
         """Its experts, and its slice of the inner size."""
-        return self.expert.of(whole.experts), self.tensor.of(whole.inner, FORMATS[whole.format].block)
+        unit = FORMATS[whole.format].block if whole.format in FORMATS else math.gcd(whole.inner, 32)
+        return self.expert.of(whole.experts), self.tensor.of(whole.inner, unit)
 
     @property
     def kinds(self) -> list[str]:

@@ -11,6 +11,7 @@ from functools import cache
 import torch
 from torch.nn import functional
 
+from nibblemoe.layers.experts import Fp4Experts
 from nibblemoe.layers.shard import ExpertsShard
 from nibblemoe.layers.share import Cut
 from nibblemoe.ops.checks import FLOATS
@@ -59,7 +60,7 @@ def share_of_tokens(experts: int, held: int, top_k: int) -> float:
 def tune_for_arrivals(shard: ExpertsShard, top_k: int) -> None:
     """Every token that arrives names an expert of this shard, as if there were fewer others. Tiles depend on that."""
     routed, held = shard._whole.routed_experts, len(shard.expert_range)
-    if shard.local is not None and held < shard.num_experts:
+    if isinstance(shard.local, Fp4Experts) and held < shard.num_experts:
         total = max(held, round(routed * share_of_tokens(routed, held, top_k)))
         if shard.local.total_experts != total:
             shard.local.total_experts = total

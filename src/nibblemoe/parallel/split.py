@@ -11,13 +11,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from nibblemoe.layers.experts import Fp4Experts
-from nibblemoe.layers.shard import ExpertsShard, as_shard, cut_shard
+from nibblemoe.layers.shard import ExpertsShard, Local, as_shard, cut_shard
 from nibblemoe.layers.share import UNCUT, ShardArgument, Share
 from nibblemoe.parallel.experts import ParallelExperts
 from nibblemoe.parallel.ranks import Ranks
 
-Layer = Fp4Experts | ExpertsShard | ParallelExperts
+Layer = Local | ExpertsShard | ParallelExperts
 Model = TypeVar("Model", bound=nn.Module)
 
 _LOCAL_OPTIONS = ("portable", "total_experts")  # which choose kernels, and may differ between ranks
@@ -61,9 +60,9 @@ def tensor_parallel(experts: nn.Module, group: Any = None) -> nn.Module:
     return _split(experts, "tensor", group, replicated=False)
 
 
-def shard_experts(experts: Fp4Experts, shard: ShardArgument) -> ExpertsShard:
+def shard_experts(experts: Local, shard: ShardArgument) -> ExpertsShard:
     """The share of `experts` that the loaders would read for `shard`. It needs no process group."""
-    if not isinstance(experts, Fp4Experts):
+    if not isinstance(experts, Local):
         raise TypeError(f"experts must be an Fp4Experts, got {type(experts).__name__}")
     if not _has_weights(experts):
         raise ValueError("experts has no weights yet: call load_state_dict first")
@@ -92,7 +91,7 @@ def _layer_names(module: nn.Module, name: str = "") -> Iterator[str]:
 
 
 def _as_parallel(layer: nn.Module) -> ParallelExperts:
-    if isinstance(layer, Fp4Experts):
+    if isinstance(layer, Local):
         layer = as_shard(layer)
     if isinstance(layer, ExpertsShard):
         layer = ParallelExperts(layer, {}, replicated=False)
@@ -151,5 +150,5 @@ def _traits(layer: ParallelExperts, kind: str) -> dict[str, Any]:
     return sizes | options | {"shard": shard, "replicated": layer._replicated, "device": layer.device.type}
 
 
-def _has_weights(layer: Fp4Experts) -> bool:
+def _has_weights(layer: Local) -> bool:
     return layer._spec_text is not None

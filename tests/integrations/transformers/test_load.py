@@ -117,29 +117,6 @@ def test_quantize_rounds_each_expert_as_asked_and_embeddings_stay_tied(method, t
         load(tmp_path)
 
 
-@pytest.mark.parametrize(
-    "name", ["ct_nvfp4a16_mixtral_unfused", "ct_nvfp4a16_llama4", "modelopt_nvfp4a16_granitemoe", "gptoss_mxfp4"]
-)
-def test_an_excluded_layer_keeps_its_unquantised_experts(name, tmp_path):
-    stored = nm.load_experts(MODELS / name, 0).state_dict()
-    with changed(name, tmp_path) as (tensors, _):
-        old = [key for key in tensors if ".layers.0." in key and ".experts." in key]
-        container = old[0].partition(".experts.")[0]
-        for key in old:
-            del tensors[key]
-        for role in "gate", "up", "down":
-            stack = nm.Fp4Tensor(*(stored[f"{role}.{field}"] for field in ("codes", "scales", "global_scale")))
-            for expert, matrix in enumerate(stack.dequantize()):
-                tensors[f"{container}.experts.{expert}.{role}_proj.weight"] = matrix
-                if f"{role}.bias" in stored:
-                    tensors[f"{container}.experts.{expert}.{role}_proj.bias"] = stored[f"{role}.bias"][expert]
-    model = load(tmp_path)
-    assert len(layers(model)) == 1
-    assert_reproduces(model, name)
-    model.save_pretrained(tmp_path / "saved")
-    assert_reproduces(load(tmp_path / "saved"), name)
-
-
 def test_parts_that_do_not_run_are_listed(tmp_path, caplog):
     extra = {
         "model.layers.2.eh_proj.weight": "draft layer",

@@ -133,6 +133,8 @@ def test_activations_hold_float32_precision_over_the_whole_range(activation):
         "gelu_tanh": (2 * (2 / torch.pi) ** 0.5 * (exact + 0.044715 * exact**3)).sigmoid() * exact**2,
         "relu2": exact.relu() ** 2 * exact,
         "swiglu_oai": (1.702 * exact.clamp(max=7)).sigmoid() * exact.clamp(max=7) * (exact.clamp(-7, 7) + 1),
+        "relu2_capped": exact.tanh().relu() ** 2 * exact,
+        "geglu_plus_one": (-exact / 2**0.5).erfc() / 2 * exact * (exact + 1),
         "swiglu_step": (exact.sigmoid() * exact).clamp(max=7) * exact.clamp(-7, 7),
         "situ": 4 * (exact / 4).tanh() * exact.sigmoid() * 25 * (exact / 25).tanh(),
     }

@@ -18,13 +18,13 @@ from transformers import PreTrainedModel
 
 from nibblemoe.checkpoint.errors import blaming
 from nibblemoe.checkpoint.io import Entry, open_source, open_tensors
-from nibblemoe.checkpoint.layout import Layout, row_slices, unquantized
-from nibblemoe.checkpoint.load import LoadOptions, build_layer
+from nibblemoe.checkpoint.layout import Layout, unquantized
+from nibblemoe.checkpoint.load import LoadOptions, build_layer, whole_layer
 from nibblemoe.checkpoint.models.config import ModelConfig
-from nibblemoe.checkpoint.read import StoredMatrix, expert_matrices
-from nibblemoe.checkpoint.schemes import BIAS, Fp4Scheme
+from nibblemoe.checkpoint.read import StoredMatrix
+from nibblemoe.checkpoint.schemes import Fp4Scheme
 from nibblemoe.formats.fp8 import Fp8Matrix
-from nibblemoe.formats.spec import Format
+from nibblemoe.formats.spec import FORMATS
 from nibblemoe.integrations.transformers.cpu_linear import use_cpu_kernel
 from nibblemoe.integrations.transformers.experts import replace_experts
 from nibblemoe.integrations.transformers.inventory import (
@@ -39,7 +39,9 @@ from nibblemoe.integrations.transformers.linears import Fp4ModelLinear, Fp8Linea
 from nibblemoe.integrations.transformers.placement import Devices, Placement
 from nibblemoe.integrations.transformers.save import enable_saving
 from nibblemoe.integrations.transformers.skeleton import build_skeleton
+from nibblemoe.integrations.transformers.upgrade import take_released_state_dicts
 from nibblemoe.layers.checks import LINEAR_PRECISIONS
+from nibblemoe.layers.protocol import Whole
 from nibblemoe.ops.checks import check_activations
 
 _log = logging.getLogger("nibblemoe")
@@ -65,45 +67,47 @@ def load(
     config, files = ModelConfig(source), open_tensors(source)
     model = build_skeleton(config, dtype, attn_implementation)
     inventory = take_inventory(model, files, config)
-    packed = _packed_experts(inventory, options.quantize)
-    sizes = {path: _packed_size(layout, layout.fp4_format(options.quantize)) for path, layout in packed.items()}
-    _make_room(model, inventory, dict.fromkeys(packed, 0) if placement.experts_device else sizes)
+    check_has_fp4(inventory, options)
+    layers = inventory.experts
+    sizes = {path: _size(layout, whole_layer(layout, options)) for path, layout in layers.items()}
+    _make_room(model, inventory, dict.fromkeys(layers, 0) if placement.experts_device else sizes)
 
     devices = placement.resolve(model)
-    homes = {path: placement.experts_device or devices[path] for path in packed}
-    offloaded = {path for path in packed if placement.experts_device or path in devices.named}
+    homes = {path: placement.experts_device or devices[path] for path in layers}
+    offloaded = {path for path in layers if placement.experts_device or path in devices.named}
     devices = devices.without(offloaded)
     check_activations("dtype", dtype, any(home.type == "cuda" for home in homes.values()))
     _load_dense(model, inventory, devices, dtype, options.precision)
     use_cpu_kernel(model)
-    for path in inventory.experts.keys() - packed.keys():
-        _load_unpacked_experts(model, path, inventory.experts[path], devices[path])
-    for path in packed:
+    for path in layers:
         del model.get_submodule(path).packed
     devices.dispatch(model)  # now, because accelerate would copy the packed experts in order to list them
-    for path, layout in packed.items():
+    for path, layout in layers.items():
         experts = model.get_submodule(path)
-        experts.packed = build_layer(layout, homes[path], options)
+        experts.packed = build_layer(layout, homes[path], options, dtype)
         experts.offloaded = path in offloaded
+        if experts.packed.format not in FORMATS:
+            take_released_state_dicts(experts, layout.config.family)
+    source.check_unchanged()
     enable_saving(model, inventory)
     model.skipped_tensors = inventory.skipped
     _report(source.name, inventory)
     return model.eval()
 
 
-def _packed_experts(inventory: Inventory, quantize: Format | None) -> dict[str, Layout]:
-    """The layers that will be FP4. One that the exporter left out stays as it is, unless `quantize` is given."""
-    layers = inventory.experts
-    packed = {path: layout for path, layout in layers.items() if quantize or isinstance(layout.scheme, Fp4Scheme)}
-    if not packed:
-        weight = next(iter(layers.values())).sample
+def check_has_fp4(inventory: Inventory, options: LoadOptions) -> None:
+    """A layer that an exporter left out runs as stored, but a model with no FP4 at all is there to be quantised."""
+    stored = [each.scheme for each in inventory.experts.values()] + [each.scheme for each in inventory.linears.values()]
+    if not options.quantize and not any(isinstance(scheme, Fp4Scheme) for scheme in stored):
+        weight = next(iter(inventory.experts.values())).sample
         raise weight.error(f"no layer has FP4 experts: {unquantized(weight)}")
-    return packed
 
 
-def _packed_size(layout: Layout, format: Format) -> int:
-    weights = layout.experts * layout.hidden * layout.inner * (2 if layout.roles == ("up", "down") else 3)
-    return weights // 2 + weights // format.block
+def _size(layout: Layout, whole: Whole) -> int:
+    if whole.format not in FORMATS:
+        return sum(entry.nbytes for entry in layout.names.values())
+    weights = whole.experts * whole.hidden * whole.inner * (2 + whole.gated)
+    return weights // 2 + weights // FORMATS[whole.format].block
 
 
 def _make_room(model: PreTrainedModel, inventory: Inventory, expert_sizes: dict[str, int]) -> None:
@@ -171,21 +175,6 @@ def _put(model: PreTrainedModel, name: str, values: torch.Tensor, device: torch.
     old, (owner, _, field) = model.get_parameter_or_buffer(name), name.rpartition(".")
     values = values.to(device, old.dtype).contiguous()
     setattr(model.get_submodule(owner), field, nn.Parameter(values, False) if isinstance(old, nn.Parameter) else values)
-
-
-def _load_unpacked_experts(model: PreTrainedModel, path: str, layout: Layout, device: torch.device) -> None:
-    """Into transformers' own module, from any spelling that the exporters use."""
-    module, family = model.get_submodule(path), layout.config.family
-    for name, like in list(module.named_parameters(recurse=False)):
-        _put(model, f"{path}.{name}", torch.empty_like(like, device=device), device)
-    joined = row_slices("gate_up", layout.inner, family.interleaved) if family.gated else {}
-    for expert in range(layout.experts):
-        for role, matrix in expert_matrices(layout, expert).items():
-            stem, place = "gate_up_proj" if role in joined else f"{role}_proj", joined.get(role, slice(None))
-            weights = module.get_parameter(stem)[expert]
-            (weights.T if family.transposed else weights)[place] = matrix.values()
-            if family.biased:
-                module.get_parameter(f"{stem}_bias")[expert, place] = matrix.read_field(BIAS)
 
 
 def _report(checkpoint: str, inventory: Inventory) -> None:

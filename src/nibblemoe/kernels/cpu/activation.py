@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from nibblemoe.kernels.cpu.jit import inner
-from nibblemoe.kernels.cpu.jobs import RELU2, SIGMOID, SITU, Floats, Gemm
+from nibblemoe.kernels.cpu.jobs import CAPPED, RELU2, SIGMOID, SITU, Floats, Gemm
 
 _LOG_2 = math.log(2)
 _WHOLE = 1.5 * 2**52  # adding this rounds to a whole number, and leaves it in the low bits
@@ -30,6 +30,10 @@ def activate(gemm: Gemm, first: Floats, up: Floats, size: int) -> None:
         for i in range(size):
             clamped = limit if first[i] > limit else first[i]
             first[i] = np.float32(0) if clamped < 0 else clamped * clamped
+    elif gemm.activation == CAPPED:
+        for i in range(size):
+            gate = _soft_cap(np.float64(limit if first[i] > limit else first[i]), gemm.slope)
+            first[i] = 0.0 if gate < 0 else gate * gate
     else:
         for i in range(size):
             gate = np.float64(limit if first[i] > limit else first[i])

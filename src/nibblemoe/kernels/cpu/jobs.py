@@ -16,7 +16,7 @@ TILE_FLOATS = 8192  # 32 KB
 # The bfloat16 instruction flushes subnormal values. With no operand but 0 under this, no sum is subnormal.
 SMALLEST_BFLOAT16_OPERAND = 2.0**-55
 
-NO_ACTIVATION, SIGMOID, RELU2, ERF, SITU = range(5)
+NO_ACTIVATION, SIGMOID, RELU2, ERF, SITU, CAPPED = range(6)
 FP8, FP8_FROM_BFLOAT16, FP4 = range(3)
 
 # Addresses, and what they point to. Compiled code indexes them as C does. `list[Job]` is the address of a record.

@@ -12,7 +12,7 @@ from nibblemoe.kernels.cpu import jobs
 from nibblemoe.kernels.layouts.strips import stored_shape
 from nibblemoe.kernels.spec import Geometry, LayerSpec, LinearSpec, Packed
 
-_CURVES = {"sigmoid": jobs.SIGMOID, "erf": jobs.ERF, "relu2": jobs.RELU2, "situ": jobs.SITU}
+_CURVES = {"sigmoid": jobs.SIGMOID, "erf": jobs.ERF, "relu2": jobs.RELU2, "situ": jobs.SITU, "capped": jobs.CAPPED}
 
 
 class Stage(NamedTuple):
@@ -38,7 +38,7 @@ def expert_stages(layer: LayerSpec) -> tuple[Stage, Stage]:
     first = on_input and layer.precision == "w4a4"  # elsewhere, weighing the accumulators comes to the same
     curve = layer.activation.curve
     activation = asdict(curve) | {"cubic": curve.cubic * curve.slope, "limit": curve.limit or math.inf}
-    activation["activation"] = _CURVES[activation.pop("kind")]
+    activation["activation"] = _CURVES[str(activation.pop("kind"))]
     return (
         _stage(layer.up, first, by_block, weigh_inputs=on_input and not first, **activation),
         _stage(layer.down, False, by_block, weigh_outputs=not on_input, combine=True),

@@ -1,6 +1,7 @@
 """The tiles of the GEMM with 16-bit weights, from a sweep on an H100 with 8 to 128 experts of 768 to 14336 rows."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from nibblemoe.kernels.tuning.device import Gpu
 from nibblemoe.kernels.tuning.planner import planner
@@ -31,6 +32,12 @@ def choose(rows: int, experts: int, k: int, gpu: Gpu) -> Tile:
     if rows <= many or not gpu.wgmma:  # the others get tiles that fit 99 KB of shared memory
         return Tile((32, 64, 128), 128, 64, 8, 3)
     return Tile((32, 64, 128), 256, 64, 8, 4)
+
+
+def for_converted_weights(tile: Tile, block: int) -> Tile:
+    """FP8 weights pass through registers as float32, so fewer fit. A step stays under one scale of `block` columns."""
+    step = math.gcd(tile.block_k, block)
+    return replace(tile, block_n=64, block_k=step if step >= 16 else 16, stages=min(tile.stages, 4))
 
 
 def for_unaligned_loads(tile: Tile, gpu: Gpu) -> Tile:

@@ -28,7 +28,10 @@ def activate(x: tl.tensor, A: tl.constexpr) -> tl.tensor:
     elif A.kind == "situ":
         return _soft_cap(x, A.slope) * sigmoid(x, 1.0)
     else:
-        tl.static_assert(A.kind == "relu2")
+        if A.kind == "capped":
+            x = _soft_cap(x, A.slope)
+        else:
+            tl.static_assert(A.kind == "relu2")
         return tl.where(x < 0, 0.0, x * x)
 
 

@@ -1,4 +1,4 @@
-"""The grouped GEMM with 16-bit weights: out[r] = weight[e] @ x[r] for each row r of expert e.
+"""The grouped GEMM with FP8 or 16-bit weights: out[r] = weight[e] @ x[r] for each row r of expert e.
 
 An expert's rows are cut into tiles, and its tiles into bands. A band's tiles run side by side, on one block of weight
 rows after another, so each block comes from memory once a band. Every tile's entry describes its whole band:
@@ -12,23 +12,21 @@ import triton
 import triton.language as tl
 
 from nibblemoe.formats.activation import Curve
-from nibblemoe.kernels.gpu.elementwise.activation import gated
+from nibblemoe.kernels.gpu.elementwise.activation import activate, gated
 from nibblemoe.kernels.gpu.runtime import pdl
 from nibblemoe.kernels.gpu.runtime.primitives import rising
 
 
 @dataclass(frozen=True)
 class Matrices:
-    """The compile-time description of a stack of weights. With an activation, each is `n` gate rows, then `n` up."""
+    """The compile-time description of a stack of weights. With two parts, each is `n` gate rows, then `n` up."""
 
     n: int
     k: int
     strides: tuple[int, ...]
     activation: Curve | None
-
-    @property
-    def parts(self) -> int:
-        return 1 if self.activation is None else 2
+    parts: int
+    block: int  # the columns under one scale, if there are scales
 
     @property
     def index_type(self) -> tl.dtype:
@@ -81,8 +79,15 @@ def find_work(tiles: tl.tensor, item: tl.tensor, BLOCKS: tl.constexpr, BLOCK_M: 
 
 
 @triton.jit
+def _from_fp8(codes: tl.tensor) -> tl.tensor:
+    """Finite E4M3 bytes as float32, on any GPU. Their bits are those of a float16 that is 256 times smaller."""
+    bits = codes.to(tl.int8, bitcast=True).to(tl.int16) << 7 & -0x4080
+    return bits.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+
+
+@triton.jit
 def _mainloop(
-    x: tl.tensor, wanted: tl.tensor, weight: tl.tensor, expert: tl.tensor, block: tl.tensor,
+    x: tl.tensor, wanted: tl.tensor, weight: tl.tensor, scales: tl.tensor, expert: tl.tensor, block: tl.tensor,
     W: tl.constexpr, TILE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The `wanted` rows at x [block_m, 1] to accumulators [block_m, columns], the gate's first."""
@@ -94,23 +99,31 @@ def _mainloop(
     inside = column < W.n if W.n % PART else True
     row = (column + index // PART * W.n).to(W.index_type)
     weight += expert.to(tl.int64) * W.strides[0] + (row * W.strides[1] + k.to(W.index_type) * W.strides[2])
+    if scales is not None:
+        scales += (expert.to(tl.int64) * (W.parts * W.n) + row) * ((W.k + W.block - 1) // W.block)
     x += k
     acc = tl.zeros([BLOCK_N, x.shape[0]] if SWAP else [x.shape[0], BLOCK_N], tl.float32)
     for first in range(0, tl.where(expert >= 0, W.k, 0), TILE.block_k):
         live = k < W.k - first if W.k % TILE.block_k else True
         a = tl.load(x + first, wanted & live, 0.0)
-        b = tl.load(weight + tl.cast(first, W.index_type) * W.strides[2], live & inside, 0.0)
+        b = tl.load(weight + tl.cast(first, W.index_type) * W.strides[2], live & inside, 0)
+        if scales is not None:
+            if W.block >= W.k or W.block % TILE.block_k == 0:
+                b = _from_fp8(b) * tl.load(scales + first // W.block, inside, 0.0)
+            else:
+                b = _from_fp8(b) * tl.load(scales + (first + k) // W.block, live & inside, 0.0)
+        b = b.to(a.dtype)
         acc = tl.dot(b, a.T, acc) if SWAP else tl.dot(a, b.T, acc)
     return acc.T if SWAP else acc
 
 
 @triton.jit
 def grouped_gemm(
-    x: tl.tensor, row_to_pair: tl.tensor, weight: tl.tensor, tiles: tl.tensor, out: tl.tensor,
-    top_k: tl.tensor, x_stride: tl.tensor,
+    x: tl.tensor, row_to_pair: tl.tensor, routing_weights: tl.tensor, weight: tl.tensor, scales: tl.tensor,
+    bias: tl.tensor, tiles: tl.tensor, out: tl.tensor, top_k: tl.tensor, x_stride: tl.tensor,
     W: tl.constexpr, TILE: tl.constexpr, UNIT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With `row_to_pair`, x holds tokens. There is a program for each tile and block of columns."""
+    """With `row_to_pair`, x holds tokens, which any `routing_weights` multiply. A program takes a tile's block of N."""
     PART: tl.constexpr = TILE.block_n // W.parts
     pdl.wait(PDL)
     expert, first, count, block = find_work(tiles, tl.program_id(0), (W.n + PART - 1) // PART, TILE.block_ms[-1])
@@ -119,10 +132,18 @@ def grouped_gemm(
             index = tl.arange(0, TILE.block_ms[choice])[:, None]
             row, wanted = (first + index).to(tl.int64), index < count
             source = row if row_to_pair is None else (tl.load(row_to_pair + row, wanted, 0) // top_k).to(tl.int64)
-            acc = _mainloop(x + source * x_stride * UNIT, wanted, weight, expert, block, W, TILE)
-            if W.activation is not None:
+            acc = _mainloop(x + source * x_stride * UNIT, wanted, weight, scales, expert, block, W, TILE)
+            if routing_weights is not None:
+                acc *= tl.load(routing_weights + tl.load(row_to_pair + row, wanted, 0), wanted, 0.0).to(tl.float32)
+            if bias is not None:
+                place = tl.arange(0, TILE.block_n)[None, :]
+                own = block * PART + place % PART
+                acc += tl.load(bias + (expert * W.parts + place // PART).to(tl.int64) * W.n + own, own < W.n, 0.0)
+            if W.parts == 2:
                 gate, up = tl.split(acc.reshape(TILE.block_ms[choice], 2, PART).permute(0, 2, 1))
                 acc = gated(gate, up, tl.constexpr(W.activation))
+            elif W.activation is not None:
+                acc = activate(acc, tl.constexpr(W.activation))
             column = block * PART + tl.arange(0, PART)[None, :]
             tl.store(out + row * W.n + column, acc, wanted & (column < W.n))
 

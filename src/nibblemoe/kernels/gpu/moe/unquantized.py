@@ -1,10 +1,10 @@
-"""The launches and the scratch memory of the grouped GEMM and of the experts with 16-bit weights.
+"""The launches and the scratch memory of the grouped GEMM and of the experts with FP8 or 16-bit weights.
 
     grouped_matmul   list tiles, GEMM
-    dense_experts    sort, list tiles, gate and up with the activation, down, combine
+    experts          sort, list tiles, gate and up with the activation, down, combine
 
-Activations would overflow float16 on ordinary models, so with float16 weights they are written as float32 and then
-scaled into range, row by row.
+Activations would overflow float16 on ordinary models, so they are bfloat16. Only for a down GEMM in float16 with no
+bias are they written as float32 and then scaled into range, row by row.
 """
 
 import torch
@@ -15,15 +15,16 @@ from nibblemoe.kernels.gpu.moe.permute import COLUMNS, WARPS, schedule_combine, 
 from nibblemoe.kernels.gpu.runtime import launch
 from nibblemoe.kernels.gpu.runtime.launch import Launch
 from nibblemoe.kernels.gpu.runtime.strides import VECTOR, alignment, as_rows, power_of_two, row_strides
+from nibblemoe.kernels.spec import Unpacked, UnpackedSpec
 from nibblemoe.kernels.tuning import unquantized as tuning
 from nibblemoe.kernels.tuning.device import Gpu
+from nibblemoe.kernels.tuning.unquantized import Tile
 
 PAIRS_AT_ONCE = 2**17  # which bounds the scratch memory
 
 
-def _list(gpu: Gpu, offsets: torch.Tensor, rows: int, k: int, *, zero_rest: bool) -> tuple[Launch, torch.Tensor]:
-    experts = len(offsets) - 1
-    block_m = tuning.choose(rows, experts, k, gpu).block_ms[-1]
+def _list(gpu: Gpu, offsets: torch.Tensor, rows: int, tile: Tile, *, zero_rest: bool) -> tuple[Launch, torch.Tensor]:
+    experts, block_m = len(offsets) - 1, tile.block_ms[-1]
     capacity = min(rows, rows // block_m + experts + 2 * zero_rest)
     tiles = offsets.new_empty((capacity, 4), dtype=torch.int32)
     bins = power_of_two(experts + 2)
@@ -34,17 +35,21 @@ def _list(gpu: Gpu, offsets: torch.Tensor, rows: int, k: int, *, zero_rest: bool
 
 
 def _gemm(
-    gpu: Gpu, x: torch.Tensor, weight: torch.Tensor, tiles: torch.Tensor, out: torch.Tensor, *,
-    row_to_pair: torch.Tensor | None = None, activation: Curve | None = None, last: bool = False,
+    gpu: Gpu, tile: Tile, x: torch.Tensor, stack: Unpacked, tiles: torch.Tensor, out: torch.Tensor, *, block: int = 0,
+    row_to_pair: torch.Tensor | None = None, input_weights: torch.Tensor | None = None,
+    activation: Curve | None = None, last: bool = False,
 ) -> Launch:  # fmt: skip
-    (rows, n), (experts, _, k) = out.shape, weight.shape
-    matrices, tile = Matrices(n, k, weight.stride(), activation), tuning.choose(rows, experts, k, gpu)
+    weight = stack.weights
+    (rows, n), (_, stored_rows, k) = out.shape, weight.shape
+    matrices = Matrices(n, k, weight.stride(), activation, stored_rows // n, block)
     unit, unaligned = alignment(x=x)
     along = weight if weight.stride(2) == 1 else weight.mT
     if unaligned or alignment(weight=along)[1] or along.stride(2) != 1 or along.shape[2] % VECTOR or k % VECTOR:
         tile, unaligned = tuning.for_unaligned_loads(tile, gpu), ("x", "weight")
+    if weight.dtype != x.dtype:
+        tile = tuning.for_converted_weights(tile, block if block < k else 0)
     grid = len(tiles) * -(-n * matrices.parts // tile.block_n), 1, 1
-    arguments = x, row_to_pair, weight, tiles, out, rows // len(x), *row_strides(unit, x)
+    arguments = x, row_to_pair, input_weights, *stack, tiles, out, rows // len(x), *row_strides(unit, x)
     constants = matrices, tile, unit
     return Launch(grouped_gemm, grid, tile.warps, arguments, constants, unaligned, tile.stages, last)
 
@@ -52,30 +57,39 @@ def _gemm(
 def schedule_matmul(
     gpu: Gpu, rows: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor, out: torch.Tensor
 ) -> list[Launch]:
-    listing, tiles = _list(gpu, offsets, *rows.shape, zero_rest=True)
-    return [listing, _gemm(gpu, rows, weight, tiles, out, last=True)]
+    tile = tuning.choose(len(rows), len(weight), rows.shape[1], gpu)
+    listing, tiles = _list(gpu, offsets, len(rows), tile, zero_rest=True)
+    return [listing, _gemm(gpu, tile, rows, Unpacked(weight), tiles, out, last=True)]
 
 
 def schedule_experts(
-    gpu: Gpu, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor,
-    activation: Curve, out: torch.Tensor,
+    gpu: Gpu, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Unpacked, down: Unpacked,
+    layer: UnpackedSpec, out: torch.Tensor,
 ) -> list[Launch]:  # fmt: skip
-    pairs, (experts, hidden, size) = ids.numel(), down.shape
+    pairs, (experts, hidden, size) = ids.numel(), down.weights.shape
     order = [ids.new_empty(shape, dtype=torch.int32) for shape in (ids.shape, pairs, experts, experts + 1)]
     pair_to_row, row_to_pair, _, offsets = order
-    listing, tiles = _list(gpu, offsets, pairs, hidden, zero_rest=False)
-    if len({tuning.choose(pairs, experts, k, gpu).block_ms[-1] for k in (hidden, size)}) > 1:
+    first, second = (tuning.choose(1 if layer.batch_invariant else pairs, experts, k, gpu) for k in (hidden, size))
+    listing, tiles = _list(gpu, offsets, pairs, first, zero_rest=False)
+    if first.block_ms[-1] != second.block_ms[-1]:
         raise ValueError("an override must give a layer's two GEMMs the same largest `block_ms`")
-    inner, rows = x.new_empty((pairs, size)), x.new_empty((pairs, hidden))
-    activated = torch.empty_like(inner, dtype=torch.float32) if x.dtype == torch.float16 else inner
+    between = x.dtype if down.weights.dtype == x.dtype and down.bias is None else torch.bfloat16
+    inner, rows = (x.new_empty((pairs, width), dtype=between) for width in (size, hidden))
+    activated = torch.empty_like(inner, dtype=torch.float32) if between == torch.float16 else inner
     launches = [*schedule_sort(gpu, ids, *order, last=False), listing]
-    launches.append(_gemm(gpu, x, gate_up, tiles, activated, row_to_pair=row_to_pair, activation=activation))
+    before, weights = (weights, torch.ones_like(weights)) if layer.weight_on_input else (None, weights)
+    launches.append(
+        _gemm(
+            gpu, first, x, up, tiles, activated, block=layer.up_block, row_to_pair=row_to_pair, input_weights=before,
+            activation=layer.activation.curve,
+        )
+    )  # fmt: skip
     if activated is not inner:
         scaled_weights = weights.new_empty(weights.shape, dtype=torch.float32)
         arguments = activated, pair_to_row, weights, inner, scaled_weights
         launches.append(Launch(rescale_to_fp16, (pairs, 1, 1), WARPS, arguments, (size, COLUMNS)))
         weights = scaled_weights
-    launches.append(_gemm(gpu, inner, down, tiles, rows))
+    launches.append(_gemm(gpu, second, inner, down, tiles, rows, block=layer.down_block))
     return launches + schedule_combine(gpu, rows, pair_to_row, weights, out)
 
 
@@ -87,12 +101,19 @@ def dense_experts(
     x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor,
     name: str, limit: float | None, out: torch.Tensor,
 ) -> None:  # fmt: skip
+    layer = UnpackedSpec(Activation.checked(name, limit, None, gated=True))
+    run_experts(x, ids, weights, Unpacked(gate_up), Unpacked(down), layer, out)
+
+
+def run_experts(
+    x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: Unpacked, down: Unpacked, layer: UnpackedSpec,
+    out: torch.Tensor,
+) -> None:  # fmt: skip
     if not ids.numel():
         out.zero_()
         return
     x, ids, weights = as_rows(x), ids.contiguous(), weights.contiguous()
-    activation = Activation.checked(name, limit, None, gated=True).curve
     step = -(-PAIRS_AT_ONCE // (8 * ids.shape[1])) * 8  # so that every part of `out` is aligned
     for first in range(0, len(x), step):
         part = slice(first, first + step)
-        launch.run(schedule_experts, x[part], ids[part], weights[part], gate_up, down, activation, out[part])
+        launch.run(schedule_experts, x[part], ids[part], weights[part], up, down, layer, out[part])
