@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +23,7 @@ from nibblemoe.quantization import quantize
 # Where an infinity means something: no clipping; or, if negative, no decay, no sink, an expert that is never chosen.
 _BOUND = re.compile(r"(?:in|out)put_(?:min|max)$")
 _LOGARITHM = re.compile(r"(?:A_log|sinks?|e_score_correction_bias|expert_bias)$")
+_SCAN_BYTES = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,24 @@ def read_values(source: Entry | StoredMatrix) -> torch.Tensor:
         return source.values()
     check_finite(source, values := source.read())
     return values
+
+
+def scan(sources: Iterable[Entry | StoredMatrix]) -> None:
+    """Raise what reading their values would, holding few at a time. FP4 codes are not read, since any is sound."""
+    weights: dict[str, tuple[Entry, bool]] = {}
+    for source in sources:
+        if isinstance(source, Entry):
+            weights[source.name] = source, False
+            continue
+        source.read(without=source.scheme.weight)
+        if not isinstance(source.scheme, Fp4Scheme):
+            weights[source.weight.name] = source.weight, isinstance(source.scheme, Fp8Scheme)
+    for entry, fp8 in weights.values():
+        rows = entry.shape[0] if entry.shape else 1
+        step = max(1, rows * _SCAN_BYTES // max(1, entry.nbytes))
+        for start in range(0, rows, step):
+            values = entry.read(slice(start, start + step)) if entry.shape else entry.read()
+            check_finite(entry, values.view(torch.float8_e4m3fn) if fp8 else values)
 
 
 def check_finite(entry: Entry, values: torch.Tensor, whose: str = "") -> None:

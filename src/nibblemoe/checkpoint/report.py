@@ -1,19 +1,23 @@
-"""A survey of a checkpoint: what its layers of experts are, and everything that would stop them loading."""
+"""A survey of a checkpoint: what its layers of experts are, and everything that would stop it loading."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from nibblemoe.checkpoint.errors import CheckpointError, ranges
-from nibblemoe.checkpoint.io import CONFIG, TensorTable, open_source, open_tensors
+from nibblemoe.checkpoint.errors import CheckpointError, UnknownModelError, ranges
+from nibblemoe.checkpoint.io import CONFIG, Entry, TensorTable, open_source, open_tensors
 from nibblemoe.checkpoint.layout import check_layer, find_layer
-from nibblemoe.checkpoint.models.config import ExpertsConfig, ModelConfig
-from nibblemoe.checkpoint.models.names import layers_named, names_by_layer
-from nibblemoe.checkpoint.read import expert_matrices
+from nibblemoe.checkpoint.models.config import ModelConfig
+from nibblemoe.checkpoint.models.names import experts_alone, layers_named, names_by_layer
+from nibblemoe.checkpoint.read import StoredMatrix, expert_matrices, scan
 from nibblemoe.checkpoint.schemes import Fp4Scheme, Fp8Scheme, Quantization
+
+# Raises what `load_model` would before it reads a weight, and returns what it would read beside the experts.
+ModelSurvey = Callable[[ModelConfig, TensorTable], list[Entry | StoredMatrix]]
+_FUNCTION = ("activation", "limit", "alpha")
 
 
 @dataclass
@@ -29,10 +33,20 @@ class LayerReport:
     bytes: int | None = None
     scales_checked: bool = False
     ok: bool = False
+    top_k: int | None = None
+    activation: str | None = None
+    limit: float | None = None
+    alpha: float | None = None
+
+    @property
+    def function(self) -> tuple[str | None, float | None, float | None]:
+        return self.activation, self.limit, self.alpha
 
 
 @dataclass
 class Report:
+    """Where the layers differ in their function, each has its own, and this has what they share."""
+
     checkpoint: str
     model_type: str | None = None
     quant_method: str | None = None
@@ -43,6 +57,9 @@ class Report:
     weight_on_input: bool | None = None
     layers: list[LayerReport] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # why the rest of the model was not checked
+    model_checked: bool = False  # as by `load_model`
+    values_checked: bool = False
 
     @contextmanager
     def noting_problems(self) -> Iterator[None]:
@@ -54,20 +71,26 @@ class Report:
 
 
 def inspect_checkpoint(
-    checkpoint: str | os.PathLike[str], *, revision: str | None = None, download: bool = False
+    checkpoint: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    download: bool = False,
+    values: bool = True,
+    survey_model: ModelSurvey | None = None,
 ) -> Report:
-    """Check every file's header, and every layer's names, shapes, scales and biases. Weights are not read.
+    """Check what the loaders check: headers, names and shapes, and with `values`, that all numbers are finite.
 
     Of a hub file that is not in the cache only the header is fetched, unless `download` is set. A layer reports its
-    first problem. Only a checkpoint that cannot be found at all raises.
+    first problem. The rest of the model is checked by `survey_model`, once nothing else is wrong. Only a checkpoint
+    that cannot be found at all raises.
     """
     source = open_source(checkpoint, revision)
-    report, config, count = Report(source.name), None, None
+    report, model = Report(source.name), None
     with report.noting_problems():
-        model = ModelConfig(source)
-        config, count = model.describe(), model.text.get("num_hidden_layers")
-        report.model_type, report.quant_method = config.name, config.quantization.method
-        vars(report).update(config.family.function, gated=config.family.gated)
+        config = (read := ModelConfig(source)).describe()
+        model, report.model_type, report.quant_method = read, config.name, config.quantization.method
+        vars(report).update({key: config.family.function[key] for key in _FUNCTION}, gated=config.family.gated)
+        report.weight_on_input = config.family.weight_on_input
     with report.noting_problems():
         files = open_tensors(source, download=download)
         unsound = _check_files(report, files)
@@ -75,11 +98,40 @@ def inspect_checkpoint(
             report.layers.append(LayerReport(index))
             if unsound.isdisjoint(files.file_of[name] for name in names):
                 with report.noting_problems():
-                    _survey_layer(report.layers[-1], files, names, config)
+                    _survey_layer(report.layers[-1], files, names, model, values)
         if not report.layers:
             raise files.error("no layer has routed experts")
-        report.problems += _absences(report, files, count if type(count) is int else 0)
+        _survey_rest(report, files, model, values, survey_model)
+        report.values_checked = (
+            values and not report.problems and all(files.entry(name).local for name in files.file_of)
+        )
+    if len(functions := {layer.function for layer in report.layers if layer.activation}) == 1:
+        report.activation, report.limit, report.alpha = functions.pop()
     return report
+
+
+def _survey_rest(
+    report: Report, files: TensorTable, model: ModelConfig | None, values: bool, survey_model: ModelSurvey | None
+) -> None:
+    alone = experts_alone(files.file_of)
+    count = None if model is None or alone else model.text.get("num_hidden_layers")
+    report.problems += _absences(report, files, count if type(count) is int else 0)
+    if report.problems or model is None:
+        return
+    if alone:
+        report.notes.append("The files hold routed experts alone: load_experts reads them, and load_model does not.")
+    elif survey_model:
+        try:
+            sources = survey_model(model, files)
+        except (ImportError, UnknownModelError) as error:
+            report.notes.append(f"Only the experts were checked, as for load_experts. load_model cannot run: {error}")
+            return
+        report.model_checked = True
+        scan(source for source in sources if values and _is_local(source))
+
+
+def _is_local(source: Entry | StoredMatrix) -> bool:
+    return source.local if isinstance(source, Entry) else all(entry.local for entry in source.fields.values())
 
 
 def _absences(report: Report, files: TensorTable, count: int) -> Iterator[str]:
@@ -109,21 +161,24 @@ def _check_files(report: Report, files: TensorTable) -> set[str]:
     return unsound
 
 
-def _survey_layer(report: LayerReport, files: TensorTable, names: list[str], config: ExpertsConfig | None) -> None:
-    layer = find_layer(files, report.layer, names, config.quantization if config else Quantization())
+def _survey_layer(
+    report: LayerReport, files: TensorTable, names: list[str], model: ModelConfig | None, values: bool
+) -> None:
+    layer = find_layer(files, report.layer, names, model.quantization if model else Quantization())
     scheme, entries = layer.scheme, layer.names.values()
     report.dialect, report.bytes = scheme.dialect, sum(entry.nbytes for entry in entries)
     if isinstance(scheme, Fp4Scheme):
         report.format = scheme.format.name
     else:
         report.format = "fp8" if isinstance(scheme, Fp8Scheme) else layer.sample.dtype.lower()
-    if config is None:
+    if model is None:
         return
+    config = model.describe(layer=report.layer)
+    vars(report).update({key: config.family.function[key] for key in _FUNCTION})
+    report.top_k = config.top_k.value if config.top_k else None
     layout = check_layer(layer, config)
     report.experts, report.hidden_size, report.inner_size = layout.experts, layout.hidden, layout.inner
-    if all(entry.local for entry in entries):
-        for expert in range(layout.experts):
-            for matrix in expert_matrices(layout, expert).values():
-                matrix.read(without=scheme.weight)
+    if values and all(entry.local for entry in entries):
+        scan(matrix for expert in range(layout.experts) for matrix in expert_matrices(layout, expert).values())
         report.scales_checked = True
     report.ok = True

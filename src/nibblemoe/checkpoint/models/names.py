@@ -101,6 +101,12 @@ def layers_named(names: Iterable[str]) -> dict[int, bool]:
     return routed
 
 
+def experts_alone(names: Iterable[str]) -> bool:
+    """Whether there is nothing but routed experts and their routers."""
+    others = (name for name in names if not _EXPERT_TENSOR.match(name))
+    return all((match := _LAYER.match(name)) and _ROUTER.match(name, match.end()) for name in others)
+
+
 def parse_name(name: str) -> Name | None:
     head = _EXPERT_TENSOR.match(name)
     tail = head and _TAIL.fullmatch(name, head.end())

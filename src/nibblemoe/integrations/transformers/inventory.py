@@ -115,6 +115,7 @@ def _assign(inventory: Inventory, model: PreTrainedModel, namer: Namer, stored: 
         if name not in namer.wanted:
             unknown.append(entry_of(source))
         elif pattern is not None:
+            _check_dtype(source, namer.wanted[name])
             if name not in inventory.conversions:
                 inventory.conversions[name] = Conversion(namer.converter(pattern))
             inventory.conversions[name].sources.append((key, pattern, source))
@@ -140,9 +141,18 @@ def check_fit(source: Stored, shape: tuple[int, ...], wanted: torch.Tensor) -> N
     if shape != wanted.shape:
         unit = " weights" if isinstance(source, StoredMatrix) else ""
         raise entry_of(source).error(f"shape must be {tuple(wanted.shape)}{unit} for this {CONFIG}, got {shape}")
+    _check_dtype(source, wanted)
+
+
+def _check_dtype(source: Stored, wanted: torch.Tensor) -> None:
     if isinstance(source, Entry):
         dtype, floating = DTYPES.get(source.dtype), wanted.is_floating_point()
-        if dtype is None or dtype.is_floating_point != floating or (floating and dtype.itemsize == 1):
+        if (
+            dtype is None
+            or dtype.is_complex
+            or dtype.is_floating_point != floating
+            or (floating and dtype.itemsize == 1)
+        ):
             raise source.error(f"dtype must be {'BF16, F16 or F32' if floating else 'an integer'}, got {source.dtype}")
 
 

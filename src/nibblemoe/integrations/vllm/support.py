@@ -29,8 +29,15 @@ def activation_options(moe: Any) -> dict[str, Any] | None:
         return {"activation": "swiglu_oai", "limit": limit, "alpha": alpha}
     if name == "swigluoai_uninterleave" and beta == 1 and limit is not None:
         return {"activation": "swiglu_oai", "limit": limit, "alpha": 1.0 if alpha is None else alpha}
+    if alpha not in (None, 1) or beta:
+        return None
+    if name == "swiglustep":
+        return {"activation": "swiglu_step", "limit": limit}
+    if name == "situ" and limit is None and moe.activation_situ_beta is not None:
+        cap = max(moe.activation_situ_linear_beta or 0, 0)  # to vLLM, one that is not positive is none
+        return {"activation": "situ", "limit": cap or None, "alpha": moe.activation_situ_beta}
     plain = name.removesuffix("_no_mul")
-    if plain in _PLAIN_ACTIVATIONS and alpha in (None, 1) and not beta and (limit is None or name == "silu"):
+    if plain in _PLAIN_ACTIVATIONS and (limit is None or name == "silu"):
         return {"activation": plain, "limit": limit}
     return None
 

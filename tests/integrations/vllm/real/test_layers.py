@@ -97,6 +97,15 @@ def test_the_memory_that_vllm_loaded_into_is_freed(dialect, one_rank, tmp_path):
             {"activation": "swigluoai_uninterleave", "swiglu_limit": 0.5, "swiglu_beta": 1.0},
             {"activation": "swiglu_oai", "limit": 0.5, "alpha": 1.0},
         ),
+        ({"activation": "swiglustep", "swiglu_limit": 0.5}, {"activation": "swiglu_step", "limit": 0.5}),
+        (
+            {"activation": "situ", "activation_situ_beta": 0.5, "activation_situ_linear_beta": 0.8},
+            {"activation": "situ", "alpha": 0.5, "limit": 0.8},
+        ),
+        (
+            {"activation": "situ", "activation_situ_beta": 0.5, "activation_situ_linear_beta": -1.0},
+            {"activation": "situ", "alpha": 0.5},
+        ),
         ({"apply_router_weight_on_input": True}, {"weight_on_input": True}),
     ],
     ids=str,

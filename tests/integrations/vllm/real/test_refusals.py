@@ -20,13 +20,12 @@ def folder(tmp_path):
     ("layer", "arguments", "reason"),
     [
         ({"activation": "situ"}, {}, "no kernel for the activation situ"),
-        ({"activation": "swiglustep"}, {}, "no kernel for the activation swiglustep"),
         ({"activation": "gelu", "swiglu_limit": 7.0}, {}, "activation gelu, limit 7"),
         ({"swiglu_alpha": 1.5}, {}, "activation silu, alpha 1.5"),
         (OAI | {"swiglu_beta": 0.5}, {}, "activation swigluoai_uninterleave, limit 7, beta 0.5"),
         (OAI, {}, "activation swigluoai_uninterleave, limit 7."),
-        ({"top_k": 17}, {}, "a token has 17 experts, and the limit is 16"),
-        ({"num_experts": 1025}, {}, "this rank has 1025 experts, and the limit is 1024"),
+        ({"top_k": 65, "num_experts": 128}, {}, "a token has 65 experts, and the limit is 64"),
+        ({"num_experts": 4097}, {}, "this rank has 4097 experts, and the limit is 4096"),
         ({"has_bias": True}, {}, "the experts have biases"),
         ({"pcp_size": 2}, {"enable_expert_parallel": True}, "prefill context parallelism"),
         ({}, {"enable_lora": True}, "--enable-lora"),
@@ -79,8 +78,8 @@ def test_another_kind_of_device(folder, one_rank):
 
 
 def test_every_reason_is_given_at_once(folder, one_rank):
-    message = engine.refusal(folder, LAYER | {"top_k": 17}, moe_backend="marlin")
-    assert "17 experts" in message
+    message = engine.refusal(folder, LAYER | {"top_k": 65, "num_experts": 128}, moe_backend="marlin")
+    assert "65 experts" in message
     assert "marlin" in message
 
 
