@@ -18,18 +18,25 @@ Json = dict[str, Any]
 Declaration = tuple[Json, dict[str, Json]]
 
 QUANT_CONFIG = "hf_quant_config.json"
+# ModelOpt's words for FP8 with one scale and an input scale, or with a scale for each row, block or 32 weights.
+FP8_STATIC, FP8_ROWS, FP8_BLOCKS, MXFP8 = "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8"
+FP8_BLOCK = (128, 128)  # the only one that engines take
 _PRODUCER = "nibblemoe"
 _ROUTED_EXPERTS = r"re:.*\.experts\.\d+\..*"
 _EMBEDDING = re.compile(r"(?:embed(?:dings?|_tokens\w*)?|wte)$")
+
+
+def is_fp8(entry: Json) -> bool:
+    return "FP8" in entry["quant_algo"]
 
 
 def modelopt(format: Format, quantized: Mapping[str, Json], kept: Collection[str]) -> Declaration:
     """Unless all the modules have one FP4 entry, each is listed with its own."""
     from nibblemoe import __version__
 
-    entry, ignore = next(iter(quantized.values()), {}), wildcards(kept, quantized)
+    entry, ignore = next(iter(quantized.values()), {"quant_algo": FP8_STATIC}), wildcards(kept, quantized)
     shared = {"producer": {"name": _PRODUCER, "version": __version__}, "quant_method": "modelopt"}
-    if "group_size" not in entry or any(other != entry for other in quantized.values()):
+    if is_fp8(entry) or any(other != entry for other in quantized.values()):
         return {"ignore": ignore, "quant_algo": "MIXED_PRECISION", "quantized_layers": dict(quantized), **shared}, {}
     weights = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": entry["group_size"]}
     group = {"weights": weights, "targets": ["Linear"]}
@@ -46,7 +53,12 @@ def modelopt(format: Format, quantized: Mapping[str, Json], kept: Collection[str
 
 
 def compressed_tensors(format: Format, quantized: Mapping[str, Json], kept: Collection[str]) -> Declaration:
-    """For weights alone, in one format."""
+    """For FP4 weights alone, in one format. Each kind of FP8 has a group, which comes first and so prevails."""
+    fp4, groups = [module for module, entry in quantized.items() if not is_fp8(entry)], dict[str, Json]()
+    for module, entry in quantized.items():
+        if is_fp8(entry):
+            groups.setdefault(str(entry), _fp8_group(entry))["targets"].append(module)
+    dense = [module for module in fp4 if not module.endswith(".experts")]
     name = f"{format.name}-pack-quantized"
     weights = {
         "dynamic": False,
@@ -62,12 +74,12 @@ def compressed_tensors(format: Format, quantized: Mapping[str, Json], kept: Coll
         "format": name,
         "input_activations": None,
         "output_activations": None,
-        "targets": [_ROUTED_EXPERTS] if all(module.endswith(".experts") for module in quantized) else ["Linear"],
+        "targets": ["Linear"] if dense and not groups else [_ROUTED_EXPERTS, *dense],
         "weights": weights,
     }
     return {
-        "config_groups": {"group_0": group},
-        "format": name,
+        "config_groups": {f"group_{number}": each for number, each in enumerate([*groups.values(), group])},
+        "format": "mixed-precision" if groups else name,
         "ignore": sorted(module for module in kept if not _EMBEDDING.search(module)),
         "kv_cache_scheme": None,
         "quant_method": "compressed-tensors",
@@ -75,11 +87,35 @@ def compressed_tensors(format: Format, quantized: Mapping[str, Json], kept: Coll
     }, {}
 
 
+def _fp8_group(entry: Json) -> Json:
+    """compressed-tensors' group for one of ModelOpt's entries, as yet without targets."""
+    block, kind = entry.get("block_structure", FP8_BLOCK), entry["quant_algo"]
+    mx = {"strategy": "group", "group_size": entry.get("group_size"), "scale_dtype": "torch.uint8"}
+    forms: dict[str, tuple[Json, Json]] = {
+        FP8_STATIC: ({"strategy": "tensor"}, {"strategy": "tensor", "dynamic": False}),
+        FP8_ROWS: ({"strategy": "channel"}, {"strategy": "token"}),
+        FP8_BLOCKS: ({"strategy": "block", "block_structure": block}, {"strategy": "group", "group_size": block[1]}),
+        MXFP8: (mx, mx),
+    }
+    (weights, inputs), shared = forms[kind], {"num_bits": 8, "symmetric": True, "type": "float"}
+    return {
+        "format": "mxfp8-quantized" if kind == MXFP8 else "float-quantized",
+        "input_activations": {"dynamic": True, **shared, **inputs},
+        "output_activations": None,
+        "targets": [],
+        "weights": {"dynamic": False, **shared, **weights},
+    }
+
+
 def gpt_oss(format: Format, quantized: Mapping[str, Json], kept: Collection[str]) -> Declaration:
     """It can declare only routed experts in one format. With anything else, ModelOpt's settings are used."""
-    if not all(name.endswith(".experts") and entry["group_size"] == format.block for name, entry in quantized.items()):
+    if any(
+        is_fp8(each) or each["group_size"] != format.block or not name.endswith(".experts")
+        for name, each in quantized.items()
+    ):
         return modelopt(format, quantized, kept)
     others = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    others += [module for module in kept if module.endswith(".experts")]
     return {"modules_to_not_convert": others, "quant_method": "mxfp4"}, {}
 
 

@@ -1,4 +1,4 @@
-"""`nibblemoe quantize`: write a 16-bit checkpoint as an FP4 one."""
+"""`nibblemoe quantize`: write a 16-bit or FP8 checkpoint as an FP4 one."""
 
 import json
 import signal
@@ -18,12 +18,13 @@ from nibblemoe.checkpoint.schemes import DIALECTS, MODELOPT
 from nibblemoe.cli.options import DEVICE_HELP, choice, chosen_device, option
 from nibblemoe.cli.progress import Report, progress_bar
 from nibblemoe.formats.spec import FORMATS
-from nibblemoe.integrations.transformers import describe_experts
 from nibblemoe.quantization.weights import METHODS
 
 
 def quantize(
-    source: Annotated[str, typer.Argument(help="A 16-bit checkpoint: a folder or a hub id.", show_default=False)],
+    source: Annotated[
+        str, typer.Argument(help="A 16-bit or FP8 checkpoint: a folder or a hub id.", show_default=False)
+    ],
     dest: Annotated[Path, typer.Argument(help="The folder to create.", show_default=False)],
     format: Annotated[str, typer.Option(help="nvfp4 or mxfp4.")] = "nvfp4",
     dialect: Annotated[str, typer.Option(help="Whose layout to write: modelopt or compressed-tensors.")] = MODELOPT,
@@ -58,7 +59,6 @@ def quantize(
             shared_experts=shared_experts,
             device=chosen_device(device),
             revision=revision,
-            describe=describe_experts,
             progress=report,
         )
     seconds = time.perf_counter() - start
@@ -73,6 +73,8 @@ def _text(summary: Summary, seconds: float) -> str:
         f"Wrote {summary.destination}: {decimal(summary.bytes)}, from {decimal(summary.source_bytes)}, "
         f"in {seconds:.0f} s.",
     ]
+    if summary.fp8_modules:
+        lines.append(f"Kept {summary.fp8_modules} other matrices in FP8, with the same values.")
     if summary.kept_modules:
         lines.append(f"Left as they were, since their rows are not whole blocks: {listed(summary.kept_modules)}.")
     return "\n".join(lines)

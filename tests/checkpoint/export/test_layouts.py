@@ -1,13 +1,14 @@
 """The fixtures' models, saved in 16 bits by transformers and then quantised, against the exporters' own files."""
 
 import json
+import re
 
 import pytest
 import torch
 
 from nibblemoe.checkpoint.export import quantize_checkpoint
 from nibblemoe.integrations import load_model
-from tests.checkpoint.builders import MODELS, write
+from tests.checkpoint.builders import MODELS, NUMBERED, PROJECTIONS, write
 from tests.checkpoint.export.test_convert import dialects, formats, tensors_of
 
 transformers = pytest.importorskip("transformers")
@@ -57,8 +58,10 @@ def test_keys_dtypes_shapes_and_settings_are_the_exporters(fixture, tmp_path):
         dialect="compressed-tensors" if fixture.startswith("ct") else "modelopt",
         attention=fixture.endswith("nvfp4_qwen3_moe"),
     )
+    # llm-compressor takes Mixtral's experts apart under names that not every engine knows.
+    numbered = {f".{usual}.": f".{NUMBERED[role]}." for role, usual in PROJECTIONS.items() if "mixtral" in fixture}
     theirs = {
-        name: (tensor.dtype, tensor.shape)
+        re.sub(r"\.\w+_proj\.", lambda match: numbered.get(match[0], match[0]), name): (tensor.dtype, tensor.shape)
         for name, tensor in tensors_of(MODELS / fixture).items()
         if not name.endswith(("input_scale", "input_global_scale"))
     }

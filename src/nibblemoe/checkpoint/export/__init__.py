@@ -1,8 +1,11 @@
 """Writes FP4 checkpoints in other tools' own layouts.
 
-convert    a 16-bit checkpoint to an FP4 one
+convert    a 16-bit or FP8 checkpoint to an FP4 one
 plan       which tensors that rounds, copies and renames, from the headers alone
 steps      the work on one tensor, or on the matrices that share a global scale
+fields     weights in memory as tensors to write, for `save_pretrained`
+fp8        an FP8 matrix in each dialect
+engines    the names that other engines look for, and what they refuse
 """
 
 from nibblemoe.checkpoint.export.convert import quantize_checkpoint

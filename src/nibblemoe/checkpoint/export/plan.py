@@ -1,18 +1,22 @@
-"""Which tensors of a 16-bit checkpoint are rounded, under which names, and which are copied. Reads headers only."""
+"""Which tensors of a checkpoint are rounded, under which names, and which are copied. Reads headers only."""
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from nibblemoe.checkpoint.export.steps import Step, copy, copy_bias, round_modules, round_stack
+from nibblemoe.checkpoint.declare import Json
+from nibblemoe.checkpoint.export.engines import as_published, projection_names, renames_block
+from nibblemoe.checkpoint.export.steps import Step, copy, copy_bias, keep_fp8, renamed, round_modules, round_stack
 from nibblemoe.checkpoint.io import Entry, TensorTable
 from nibblemoe.checkpoint.layout import Layout, check_layer, find_layer
-from nibblemoe.checkpoint.models.config import ExpertsConfig
-from nibblemoe.checkpoint.models.names import USUAL_PROJECTIONS, names_by_layer
+from nibblemoe.checkpoint.linear import find_linears
+from nibblemoe.checkpoint.models.config import ModelConfig
+from nibblemoe.checkpoint.models.names import names_by_layer
 from nibblemoe.checkpoint.read import StoredMatrix, expert_matrices
-from nibblemoe.checkpoint.schemes import BIAS, FLOATS, MODELOPT, UNQUANTIZED, Fp4Scheme, scheme_to_write
+from nibblemoe.checkpoint.schemes import BIAS, FLOATS, MODELOPT, UNQUANTIZED, Fp4Scheme, Quantization, scheme_to_write
 from nibblemoe.formats import Format
 
 ATTENTION, SHARED_EXPERTS = "attention", "shared experts"
@@ -28,6 +32,7 @@ _DENSE = {
         r"(?:(?P<joined>(?:gate|up|gate_up)_proj|w[13]|input_linear|linear_gate)|down_proj|w2|output_linear)"
     ),
 }
+_PIECE = re.compile(r"\.shard_\d+\.weight$")
 
 
 @dataclass(frozen=True)
@@ -44,45 +49,88 @@ class Plan:
     steps: list[Step] = field(default_factory=list)
     experts: list[str] = field(default_factory=list)  # the modules that hold routed experts
     dense: dict[str, list[str]] = field(default_factory=dict)  # the other FP4 modules, by kind
+    fp8: dict[str, Json] = field(default_factory=dict)  # the modules that stay FP8, with their entries
     ragged: list[str] = field(default_factory=list)  # modules asked for, and kept since they are not in whole blocks
-    kept: set[str] = field(default_factory=set)  # all the modules that hold unrounded matrices
+    kept: set[str] = field(default_factory=set)  # all the modules whose matrices are only copied
+
+    @property
+    def entries(self) -> dict[str, Json]:
+        """Those of all the quantised modules, for the settings."""
+        return dict.fromkeys(itertools.chain(self.experts, *self.dense.values()), self.scheme.config_entry()) | self.fp8
+
+    def rename(self, rename: Callable[[str], str]) -> None:
+        self.steps = [renamed(step, rename) for step in self.steps]
+        self.experts, self.kept = list(map(rename, self.experts)), set(map(rename, self.kept))
+        self.fp8 = {rename(module): entry for module, entry in self.fp8.items()}
 
 
-def make_plan(files: TensorTable, config: ExpertsConfig, recipe: Recipe) -> Plan:
-    own = None if recipe.dense else config.family.own_method  # a family's own layout has room for its experts only
+def make_plan(files: TensorTable, config: ModelConfig, recipe: Recipe) -> Plan:
+    family, layouts = config.describe().family, _layouts(files, config, recipe.format)
+    experts = {entry.name for layout in layouts for entry in layout.names.values()}
+    left = {name: files.entry(name) for name in files.file_of if name not in experts}
+    fp8 = _fp8_matrices(files, left, config.quantization)
+    own = None if recipe.dense or fp8 else family.own_method  # a family's own layout has room for its experts only
     plan = Plan(scheme_to_write(recipe.dialect, recipe.format, own))
-    left = {name: files.entry(name) for name in files.file_of}
-    roots = set()
-    for index, names in names_by_layer(files.file_of).items():
-        layer = find_layer(files, index, names, config.quantization)
-        if layer.scheme is not UNQUANTIZED:
-            raise layer.sample.error(f"is already quantised ({layer.scheme}); give the 16-bit checkpoint")
-        layout = check_layer(layer, config)
-        layout.fp4_format(recipe.format)
-        prefix = next(iter(layer.names)).prefix
-        roots.add(prefix.partition("layers.")[0])
-        plan.experts.append(prefix.removesuffix(".").removesuffix(".experts") + ".experts")
-        if layout.fused and recipe.dialect == MODELOPT and config.family.stays_fused:
+    for layout in layouts:
+        plan.experts.append(layout.container)
+        if layout.fused and recipe.dialect == MODELOPT and family.stays_fused:
             plan.steps += _stacked_experts(layout, plan.scheme, recipe)
         else:
-            plan.steps += _separate_experts(layout, plan.experts[-1], plan.scheme, recipe)
-        for name in names:
-            del left[name]
-    if not plan.experts:
-        raise files.error("no layer has routed experts")
+            plan.steps += _separate_experts(layout, projection_names(layout, config.model_type), plan.scheme, recipe)
+    roots, done = {module.partition("layers.")[0] for module in plan.experts}, dict[str, StoredMatrix]()
     for kind in recipe.dense:
         plan.dense[kind] = []
-        for modules in _dense_groups(left.values(), roots, kind):
+        for modules in _dense_groups(left.values(), fp8, roots, kind):
             if any(matrix.shape[1] % recipe.format.block for matrix in modules.values()):
                 plan.ragged += modules
                 continue
             plan.dense[kind] += modules
             plan.steps.append(round_modules(modules, plan.scheme, recipe.method))
-            for matrix in modules.values():
-                del left[matrix.weight.name]
+            done |= modules
+    for module, matrix in fp8.items():
+        if module not in done:
+            steps, plan.fp8[module] = keep_fp8(module, matrix, recipe.dialect)
+            plan.steps += steps
+    for matrix in (fp8 | done).values():
+        for entry in matrix.fields.values():
+            del left[entry.name]
     plan.steps += map(copy, left.values())
-    plan.kept = _kept_modules(left.values()) - set(plan.experts)
+    plan.kept = _kept_modules(left.values(), plan.fp8) - set(plan.experts)
+    if any(renames_block(layout, config.model_type) for layout in layouts):
+        plan.rename(as_published)
     return plan
+
+
+def _layouts(files: TensorTable, config: ModelConfig, format: Format) -> list[Layout]:
+    layouts = []
+    for index, names in names_by_layer(files.file_of).items():
+        layer = find_layer(files, index, names, config.quantization)
+        if isinstance(layer.scheme, Fp4Scheme):
+            raise layer.sample.error(already_quantized(layer.scheme))
+        layouts.append(check_layer(layer, config.describe(layer=index)))
+        layouts[-1].fp4_format(format)
+    if not layouts:
+        raise files.error("no layer has routed experts")
+    return layouts
+
+
+def _fp8_matrices(files: TensorTable, entries: Mapping[str, Entry], settings: Quantization) -> dict[str, StoredMatrix]:
+    """By module. A table in pieces is only copied, as is FP8 without a scale where the config declares nothing."""
+    if settings.method:
+        names = [name for name in entries if not _PIECE.search(name)]
+    else:
+        codes = {name.removesuffix("weight") for name, entry in entries.items() if entry.dtype.startswith("F8")}
+        scaled = codes & {name.rpartition(".")[0] + "." for name in entries if "scale" in name.rpartition(".")[2]}
+        names = [name for name in entries if name.rpartition(".")[0] + "." in scaled]
+    matrices = find_linears(files, names, settings)
+    for matrix in matrices.values():
+        if isinstance(matrix.scheme, Fp4Scheme):
+            raise matrix.weight.error(already_quantized(matrix.scheme))
+    return {name.removesuffix(".weight"): matrix for name, matrix in matrices.items()}
+
+
+def already_quantized(how: object) -> str:
+    return f"is already quantised ({how}); give the 16-bit or FP8 checkpoint"
 
 
 def _stacked_experts(layout: Layout, scheme: Fp4Scheme, recipe: Recipe) -> Iterator[Step]:
@@ -94,33 +142,35 @@ def _stacked_experts(layout: Layout, scheme: Fp4Scheme, recipe: Recipe) -> Itera
             yield copy(fields[BIAS])
 
 
-def _separate_experts(layout: Layout, container: str, scheme: Fp4Scheme, recipe: Recipe) -> Iterator[Step]:
-    spellings = layout.spellings if recipe.dialect == MODELOPT else USUAL_PROJECTIONS
+def _separate_experts(layout: Layout, names: Mapping[str, str], scheme: Fp4Scheme, recipe: Recipe) -> Iterator[Step]:
     for expert in range(layout.experts):
         matrices = expert_matrices(layout, expert).items()
-        *inputs, down = modules = [(f"{container}.{expert}.{spellings[role]}", matrix) for role, matrix in matrices]
+        *inputs, down = modules = [(f"{layout.container}.{expert}.{names[role]}", matrix) for role, matrix in matrices]
         yield from (copy_bias(matrix, f"{module}.{BIAS}") for module, matrix in modules if BIAS in matrix.fields)
         yield round_modules(dict(inputs), scheme, recipe.method)
         yield round_modules(dict([down]), scheme, recipe.method)
 
 
-def _dense_groups(entries: Collection[Entry], roots: Collection[str], kind: str) -> list[dict[str, StoredMatrix]]:
+def _dense_groups(
+    entries: Collection[Entry], fp8: Mapping[str, StoredMatrix], roots: Collection[str], kind: str
+) -> list[dict[str, StoredMatrix]]:
     """The language model's modules of one kind, in the groups that share a global scale."""
     pattern = re.compile(rf"(?:{'|'.join(map(re.escape, roots))})layers\.\d+\.{_DENSE[kind]}\.weight")
     groups: dict[str, dict[str, StoredMatrix]] = {}
     for entry in entries:
         if (match := pattern.fullmatch(entry.name)) and len(entry.shape) == 2:
-            if entry.dtype not in FLOATS:
-                raise entry.error(f"is already quantised ({entry.dtype}); give the 16-bit checkpoint")
             module = entry.name.removesuffix(".weight")
+            if entry.dtype not in FLOATS and module not in fp8:
+                raise entry.error(already_quantized(entry.stored_dtype))
             group = entry.name[: match.end("block")] if match["joined"] else module
             rows, columns = map(range, entry.shape)
-            groups.setdefault(group, {})[module] = StoredMatrix(UNQUANTIZED, {"weight": entry}, rows, columns)
+            plain = StoredMatrix(UNQUANTIZED, {"weight": entry}, rows, columns)
+            groups.setdefault(group, {})[module] = fp8.get(module, plain)
     return list(groups.values())
 
 
-def _kept_modules(copied: Collection[Entry]) -> set[str]:
+def _kept_modules(copied: Collection[Entry], fp8: Collection[str]) -> set[str]:
     """A head that is tied to the embeddings is in no file."""
     owners = {entry.name.rpartition(".") for entry in copied if len(entry.shape) > 1}
     kept = {module for module, _, key in owners if key == "weight" or module.endswith(".experts")}
-    return kept if any(module.endswith("lm_head") for module in kept) else kept | {"lm_head"}
+    return kept if any(module.endswith("lm_head") for module in (*kept, *fp8)) else kept | {"lm_head"}

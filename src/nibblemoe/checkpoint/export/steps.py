@@ -9,15 +9,19 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from nibblemoe.checkpoint.declare import Json
+from nibblemoe.checkpoint.export.fp8 import fp8_entry, fp8_scales
 from nibblemoe.checkpoint.io.shard import Slot
 from nibblemoe.checkpoint.io.tensors import DTYPES, Entry
-from nibblemoe.checkpoint.read import StoredMatrix
-from nibblemoe.checkpoint.schemes import BIAS, Fp4Scheme, Shape, Tensors
+from nibblemoe.checkpoint.read import StoredMatrix, check_finite
+from nibblemoe.checkpoint.schemes import BIAS, FLOATS, Fp4Scheme, Shape, Tensors
+from nibblemoe.formats.fp8 import Fp8Matrix
 from nibblemoe.quantization.weights import largest_weights, quantize_under
 
 Pieces = Iterator[tuple[str, torch.Tensor]]
 
 _COPY_BYTES = 1 << 22
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _NEGLIGIBLE = 2.0**-100  # a matrix below this is stored as zeros, since its global scale may have no reciprocal
 
 
@@ -33,18 +37,52 @@ def copy(entry: Entry) -> Step:
 
     def run(device: torch.device) -> Pieces:
         as_bytes = replace(entry, dtype="U8", shape=(entry.nbytes,))
-        for at in range(0, entry.nbytes, _COPY_BYTES):
-            yield entry.name, as_bytes.read(slice(at, at + _COPY_BYTES))
+        dtype = DTYPES.get(entry.dtype, torch.uint8)
+        size = _COPY_BYTES // dtype.itemsize * dtype.itemsize
+        for at in range(0, entry.nbytes, size):
+            piece = as_bytes.read(slice(at, at + size))
+            check_finite(entry, piece.view(dtype))
+            yield entry.name, piece
 
-    itemsize = entry.nbytes // max(1, math.prod(entry.shape))
-    return Step(entry, {entry.name: Slot(entry.dtype, entry.shape, itemsize)}, run)
+    itemsize = entry.nbytes / max(1, math.prod(entry.stored_shape))
+    return Step(entry, {entry.name: Slot(entry.stored_dtype, entry.stored_shape, itemsize)}, run)
+
+
+def keep_fp8(module: str, matrix: StoredMatrix, dialect: str) -> tuple[list[Step], Json]:
+    """Its codes as they are, and its scales as the dialect has them. Also gives its entry in the settings."""
+    scheme = matrix.scheme
+    empty = {
+        key: torch.empty(each.shape, dtype=DTYPES[each.dtype], device="meta") for key, each in matrix.fields.items()
+    }
+    entry = fp8_entry(
+        scheme.decode(empty), scheme.input_scale in empty, matrix.fields[scheme.scales].dtype not in FLOATS
+    )
+
+    def scales(tensors: Tensors) -> Tensors:
+        weight, input_scale = scheme.decode(empty | tensors), scheme.input_factor(tensors)
+        fields = fp8_scales(weight, input_scale, entry, dialect, routed=".experts." in module)
+        return {f"{module}.{field}": tensor for field, tensor in fields.items()}
+
+    def run(device: torch.device) -> Pieces:
+        yield from scales(matrix.read(without=scheme.weight)).items()
+
+    slots = {name: Slot(_NAMES[each.dtype], tuple(each.shape), each.itemsize) for name, each in scales(empty).items()}
+    return [copy(matrix.weight), Step(matrix.weight, slots, run)], entry
+
+
+def renamed(step: Step, rename: Callable[[str], str]) -> Step:
+    def run(device: torch.device) -> Pieces:
+        return ((rename(name), piece) for name, piece in step.run(device))
+
+    return Step(step.entry, {rename(name): slot for name, slot in step.slots.items()}, run)
 
 
 def copy_bias(matrix: StoredMatrix, name: str) -> Step:
     """One projection's, out of a tensor that may hold several."""
 
     def run(device: torch.device) -> Pieces:
-        yield name, matrix.read_field(BIAS)
+        check_finite(entry, bias := matrix.read_field(BIAS))
+        yield name, bias
 
     entry = matrix.fields[BIAS]
     return Step(entry, {name: Slot(entry.dtype, matrix.shape[:1], DTYPES[entry.dtype].itemsize)}, run)
@@ -87,11 +125,19 @@ def _encoded(matrices: list[StoredMatrix], scheme: Fp4Scheme, method: str, devic
     largest = torch.stack([_largest(matrix, device) for matrix in matrices]).max()
     largest = largest.where(largest >= _NEGLIGIBLE, 0)
     for matrix in matrices:
-        yield scheme.encode(quantize_under(matrix.values().to(device).contiguous(), largest, scheme.format, method))
+        yield scheme.encode(quantize_under(_values(matrix, device), largest, scheme.format, method))
+
+
+def _values(matrix: StoredMatrix, device: torch.device) -> torch.Tensor:
+    weight = matrix.decoded()
+    if isinstance(weight, Fp8Matrix):  # expanded where it is rounded, so that a quarter of the bytes travel
+        weight = Fp8Matrix(weight.codes.to(device), weight.scales.to(device), weight.block).dequantize()
+    assert isinstance(weight, torch.Tensor)
+    return weight.to(device).contiguous()
 
 
 def _largest(matrix: StoredMatrix, device: torch.device) -> torch.Tensor:
-    largest = largest_weights(matrix.values().to(device).contiguous())
+    largest = largest_weights(_values(matrix, device))
     if not largest.isfinite():
         where = "it" if matrix.expert is None else f"expert {matrix.expert}"
         raise matrix.weight.error(f"cannot be quantised: {where} holds NaN or inf")

@@ -19,11 +19,11 @@ class Slot:
 
     dtype: str  # in safetensors' spelling
     shape: tuple[int, ...]
-    itemsize: int
+    itemsize: float  # a half for F4
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.itemsize
+        return round(math.prod(self.shape) * self.itemsize)
 
 
 def write_shard(file: BinaryIO, slots: Mapping[str, Slot], pieces: Iterable[tuple[str, torch.Tensor]]) -> None:

@@ -103,7 +103,6 @@ def _probe_layers(config: ModelConfig) -> dict[int | None, Probe] | None:
 
 
 ModelConfig.prober = _probe_layers
-describe_experts = ModelConfig.describe
 
 
 def require_transformers(user: str) -> None:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import itertools
 import os
 import re
 import signal
@@ -27,7 +26,6 @@ from nibblemoe.checkpoint.declare import QUANT_CONFIG
 from nibblemoe.checkpoint.errors import CheckpointError
 from nibblemoe.checkpoint.io import CONFIG, Folder, open_tensors
 from nibblemoe.checkpoint.io.folder import replacing_files
-from nibblemoe.checkpoint.models.names import names_by_layer
 
 
 def save_whole_or_not_at_all(model: PreTrainedModel) -> None:
@@ -85,16 +83,14 @@ def _outdated(path: Path, variant: str | None, new: Path) -> set[str]:
     tag = "" if variant is None else re.escape(f".{variant}")
     weights = re.compile(rf"model{tag}(?:-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{tag}\.json")
     names = set(filter(weights.fullmatch, os.listdir(path)))
-    return names if tag else {*names, *_weights_in_use(path, new), QUANT_CONFIG, GENERATION_CONFIG_NAME}
+    return names if tag else {*names, *_weights_in_use(path), QUANT_CONFIG, GENERATION_CONFIG_NAME}
 
 
-def _weights_in_use(path: Path, new: Path) -> set[str]:
-    """The files, whatever they are called, from which the checkpoint in `path` reads tensors that `new` replaces."""
+def _weights_in_use(path: Path) -> set[str]:
+    """The files of the checkpoint that is there, whatever they are called."""
     with suppress(CheckpointError):
         if (path / CONFIG).exists():
-            ours, theirs = (open_tensors(Folder(folder)).file_of for folder in (new, path))
-            replaced = itertools.chain(theirs.keys() & ours.keys(), *names_by_layer(theirs).values())
-            return {theirs[name] for name in replaced}.intersection(os.listdir(path))
+            return set(open_tensors(Folder(path)).file_of.values()).intersection(os.listdir(path))
     return set()
 
 
