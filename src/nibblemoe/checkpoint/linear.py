@@ -60,8 +60,12 @@ def dense_tensors(files: TensorTable, names: Iterable[str], config: ModelConfig)
 
 
 def find_linears(files: TensorTable, names: Iterable[str], settings: Quantization) -> dict[str, StoredMatrix]:
-    """The quantised matrices among `names`, each under the name that its unquantised weight would have."""
-    return _quantized({name: files.entry(name) for name in names}, settings)
+    """The quantised matrices among `names`, each under the name that its unquantised weight would have.
+
+    Tables in pieces are left out.
+    """
+    matrices = _quantized(_with_tables({name: files.entry(name) for name in names}), settings)
+    return {name: matrix for name, matrix in matrices.items() if not isinstance(matrix.weight, _Table)}
 
 
 def _with_tables(entries: dict[str, Entry]) -> dict[str, Entry]:

@@ -65,7 +65,7 @@ class StoredMatrix:
     def decoded(self) -> Fp4Tensor | Fp8Matrix | torch.Tensor:
         """Its own rows and columns in canonical form, as stored and all finite. They may not be contiguous."""
         if isinstance(self.scheme, Fp8Scheme):
-            return _fp8_part(self.scheme.decode(self.read(without=BIAS, whole=True)), self.rows, self.columns)
+            return self.scheme.decode(self.read(without=BIAS, whole=True)).part(self.rows, self.columns)
         weight = self.scheme.decode(self.read(without=BIAS))
         if isinstance(weight, torch.Tensor):
             check_finite(self.weight, weight, self.whose)
@@ -139,19 +139,6 @@ def header_of(entry: Entry) -> dict[str, Any]:
 
 def _as_slice(span: range, unit: int = 1) -> slice:
     return slice(span.start // unit, span.stop // unit, span.step)
-
-
-def _fp8_part(whole: Fp8Matrix, rows: range, columns: range) -> Fp8Matrix:
-    """Where the part does not begin with a block, or skips rows, the scales are repeated over smaller blocks."""
-    scales, block = whole.scales, list(whole.block)
-    for axis, span in enumerate((rows, columns)):
-        size = block[axis]
-        if span[0] // size != span[-1] // size:
-            block[axis] = math.gcd(size, span.start) if span.step == 1 else 1
-        elif len(span) < whole.codes.shape[axis]:
-            block[axis] = len(span)
-        scales = scales.index_select(axis, torch.tensor(span[:: block[axis]], device=scales.device) // size)
-    return Fp8Matrix(whole.codes[_as_slice(rows), _as_slice(columns)], scales, (block[0], block[1]))
 
 
 def expert_matrices(layout: Layout, expert: int) -> dict[str, StoredMatrix]:

@@ -10,10 +10,13 @@ from dataclasses import dataclass, field
 from nibblemoe.checkpoint.errors import CheckpointError, UnknownModelError, ranges
 from nibblemoe.checkpoint.io import CONFIG, Entry, TensorTable, open_source, open_tensors
 from nibblemoe.checkpoint.layout import check_layer, find_layer
+from nibblemoe.checkpoint.load import holds_fp4
 from nibblemoe.checkpoint.models.config import ModelConfig
 from nibblemoe.checkpoint.models.names import experts_alone, layers_named, names_by_layer
+from nibblemoe.checkpoint.models.quantization import declares_fp4
 from nibblemoe.checkpoint.read import StoredMatrix, expert_matrices, scan
 from nibblemoe.checkpoint.schemes import Fp4Scheme, Fp8Scheme, Quantization
+from nibblemoe.formats.spec import FORMATS, NVFP4
 
 # Raises what `load_model` would before it reads a weight, and returns what it would read beside the experts.
 ModelSurvey = Callable[[ModelConfig, TensorTable], list[Entry | StoredMatrix]]
@@ -118,6 +121,8 @@ def _survey_rest(
     report.problems += _absences(report, files, count if type(count) is int else 0)
     if report.problems or model is None:
         return
+    if all(layer.format not in FORMATS for layer in report.layers) and not holds_fp4(model.source, model.quantization):
+        _check_quantizable(report, model)
     if alone:
         report.notes.append("The files hold routed experts alone: load_experts reads them, and load_model does not.")
     elif survey_model:
@@ -128,6 +133,20 @@ def _survey_rest(
             return
         report.model_checked = True
         scan(source for source in sources if values and _is_local(source))
+
+
+def _check_quantizable(report: Report, model: ModelConfig) -> None:
+    """A checkpoint with no FP4 loads only with `quantize`."""
+    if declares_fp4(model.source, model.top, model.text):
+        raise CheckpointError(
+            f"{model.where}: declares FP4, but no weights are: the experts are {report.layers[0].format}"
+        )
+    for layer in report.layers:
+        if any(size and size % NVFP4.block for size in (layer.hidden_size, layer.inner_size)):
+            raise CheckpointError(
+                f"{model.where}: layer {layer.layer} is not FP4, and cannot be quantised: H={layer.hidden_size} and "
+                f"I={layer.inner_size} must be multiples of {NVFP4.block}"
+            )
 
 
 def _is_local(source: Entry | StoredMatrix) -> bool:
@@ -164,16 +183,17 @@ def _check_files(report: Report, files: TensorTable) -> set[str]:
 def _survey_layer(
     report: LayerReport, files: TensorTable, names: list[str], model: ModelConfig | None, values: bool
 ) -> None:
-    layer = find_layer(files, report.layer, names, model.quantization if model else Quantization())
+    config = model.describe(layer=report.layer) if model else None
+    names, settings = (config.for_text(names), config.quantization) if config else (names, Quantization())
+    layer = find_layer(files, report.layer, names, settings)
     scheme, entries = layer.scheme, layer.names.values()
     report.dialect, report.bytes = scheme.dialect, sum(entry.nbytes for entry in entries)
     if isinstance(scheme, Fp4Scheme):
         report.format = scheme.format.name
     else:
         report.format = "fp8" if isinstance(scheme, Fp8Scheme) else layer.sample.dtype.lower()
-    if model is None:
+    if config is None:
         return
-    config = model.describe(layer=report.layer)
     vars(report).update({key: config.family.function[key] for key in _FUNCTION})
     report.top_k = config.top_k.value if config.top_k else None
     layout = check_layer(layer, config)

@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 
 # The roots are those of language models: draft ("mtp.") and vision layers are numbered apart, and are left out.
 _LAYER = re.compile(
-    r"(?:(?:(?:model|language_model|backbone|thinker|llm|encoder|decoder)\.)*layers|block)\.(?P<layer>\d{1,9})\."
+    r"(?:(?:(?:model|language_model|language|backbone|thinker|llm|encoder|decoder)\.)*layers|block)\.(?P<layer>\d{1,9})\."
 )
 _ROUTER = re.compile(r"(?:\w+\.)?(?:gate|router)\.")
 _EXPERT_TENSOR = re.compile(
     rf"{_LAYER.pattern}"
-    r"(?:(?:\w+\.)?experts\.(?!e_score_correction_bias$|post_expert_norm\.)(?:switch_glu\.)?"
+    r"(?:(?!self_attention\.)(?:\w+\.)?experts\.(?!e_score_correction_bias$|post_expert_norm\.)(?:switch_glu\.)?"
     r"|\w+\.switch_mlp\."  # MLX
     r"|mlp\.(?=mlp[12]_)"  # gpt-oss's original/
-    r"|block_sparse_moe\.(?=(?:input|output)_linear\.)"  # Granite
+    r"|(?:block_sparse_moe|mlp)\.(?=(?:input|output)_linear\.)"  # Granite, JetMoE
     r"|moe\.(?=(?:gate|up|down)_proj\.)"  # Step
     r"|feed_forward\.(?=(?:up|down)_proj(?:_|$)))"  # Ergo
 )

@@ -31,6 +31,12 @@ def read_quantization(source: Folder, top: dict[str, Any], text: dict[str, Any],
     return Quantization(method, _refusal(method, settings, where), tuple(dict.fromkeys(_fp8_blocks(settings))))
 
 
+def declares_fp4(source: Folder, top: dict[str, Any], text: dict[str, Any]) -> bool:
+    """Whether the settings name an FP4 format for anything."""
+    settings = [top.get("quantization_config"), text.get("quantization_config"), source.read_json(QUANT_CONFIG)]
+    return any(isinstance(value, str) and "fp4" in word(value) for _, value in _at_any_depth(settings))
+
+
 def mlx_settings(top: dict[str, Any]) -> dict[str, Any]:
     """MLX names no method. It has "bits" and "group_size", and an entry for each module that differs."""
     found = (top.get(key) for key in ("quantization", "quantization_config"))

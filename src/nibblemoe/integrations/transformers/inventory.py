@@ -18,7 +18,7 @@ from nibblemoe.checkpoint.io.tensors import DTYPES
 from nibblemoe.checkpoint.layout import Layout, check_layer, find_layer, refuse_unknown
 from nibblemoe.checkpoint.linear import dense_tensors
 from nibblemoe.checkpoint.models.config import ModelConfig
-from nibblemoe.checkpoint.models.names import names_by_layer, parse_name
+from nibblemoe.checkpoint.models.names import names_by_layer
 from nibblemoe.checkpoint.read import StoredMatrix, expert_matrices
 from nibblemoe.checkpoint.schemes import BIAS, UNQUANTIZED
 from nibblemoe.integrations.transformers.experts import layer_index, probe, require_experts
@@ -90,21 +90,14 @@ def _assign_experts(
         if owners.setdefault(index, path) != path:
             inventory.twins[path] = owners[index]
             continue
-        described, names = config.describe(probe(module, config.where), index), by_layer[index]
-        if ".text_moe." in path:  # ERNIE-VL numbers its experts for images after those for text
-            inventory.skipped |= {
-                name: TOWER for name in names if _expert_number(name) >= len(module.get_parameter("down_proj"))
-            }
-            names = [name for name in names if name not in inventory.skipped]
+        described = config.describe(probe(module, config.where), index)
+        names = described.for_text(by_layer[index])
+        inventory.skipped |= dict.fromkeys(sorted(set(by_layer[index]) - set(names)), TOWER)
         layout = inventory.experts[path] = check_layer(find_layer(files, index, names, config.quantization), described)
         biases = [entry for name, entry in layout.names.items() if name.field == BIAS]
         refuse_unknown([] if described.family.biased else biases, f"{described.name} has no biases")
     taken = {name for index in owners for name in by_layer[index]}
     return [name for name in files.file_of if name not in taken]
-
-
-def _expert_number(name: str) -> int:
-    return getattr(parse_name(name), "expert", None) or 0
 
 
 def _assign(inventory: Inventory, model: PreTrainedModel, namer: Namer, stored: dict[str, Stored]) -> list[Entry]:
