@@ -9,7 +9,7 @@ import torch
 import typer
 
 from nibblemoe.checkpoint.errors import CheckpointError, blaming, listed
-from nibblemoe.checkpoint.io import open_source
+from nibblemoe.checkpoint.io import is_gguf, open_source
 from nibblemoe.checkpoint.models.config import ModelConfig
 from nibblemoe.cli.options import DEVICE_HELP, DTYPES, choice, chosen_device, chosen_dtype, option
 from nibblemoe.formats.spec import FORMATS
@@ -106,7 +106,7 @@ def _downloaded(tokenizer: str) -> str:
     """A local path. A tokenizer's repository, unlike a model's, need not have a config.json."""
     from huggingface_hub import snapshot_download
 
-    if os.path.exists(os.path.expanduser(tokenizer)):
+    if os.path.exists(os.path.expanduser(tokenizer)) or is_gguf(tokenizer):
         return tokenizer
     with blaming(f"{tokenizer}: there is no such folder, and the hub gave no tokenizer for it", Exception):
         return snapshot_download(tokenizer, allow_patterns=_TOKENIZER_FILES)

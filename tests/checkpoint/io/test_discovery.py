@@ -49,6 +49,7 @@ def test_shards_under_any_names_and_nothing_else(seed, tmp_path):
         files.setdefault(pick.choice(["model-bf16-1", "layer-0", "weights.7", "z"]), []).append(name)
     expected = save(tmp_path, files)
     save(tmp_path, STRAYS)
+    (tmp_path / "model.safetensors").symlink_to("nowhere")
     (tmp_path / "._z.safetensors").write_text("a Mac's attributes")
     assert found(tmp_path) == expected
 

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+import torch
 from huggingface_hub import constants
 
 import nibblemoe as nm
@@ -186,3 +187,25 @@ def test_one_file_beside_the_shards_on_the_hub(hub, caplog):
     assert_reproduces(REPO, MODEL)
     assert "holds both model.safetensors and the shards" in caplog.text
     assert "model.safetensors" not in hub.downloaded
+
+
+@pytest.mark.parametrize("split", [0, 20])
+def test_a_gguf_file(hub, split, tmp_path, monkeypatch):
+    from tests.checkpoint.gguf_files import editing
+
+    with editing("gpt_oss", tmp_path, split_max_tensors=split) as copy:
+        pass
+    hub.files = {f"fp4/{path.name}": path.read_bytes() for path in tmp_path.glob("*.gguf")}
+    name, expected = f"{REPO}/fp4/{copy.path.name}", nm.load_experts(copy.path, 0).state_dict()
+    monkeypatch.setattr("nibblemoe.checkpoint.io.hub._BEGINNING", 12000)
+    report = inspect_checkpoint(name)
+    assert (report.problems, hub.downloaded) == ([], [])
+    assert [(layer.format, layer.scales_checked) for layer in report.layers] == [("mxfp4", False)] * 2
+    with pytest.raises(nm.CheckpointError, match=r"owner/name/file\.gguf"):
+        nm.load_experts(REPO, 0)
+    with pytest.raises(nm.CheckpointError, match=r"absent\.gguf: there is no such file, and the hub gave none: 404"):
+        nm.load_experts(f"{REPO}/absent.gguf", 0)
+    for offline in False, True:
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        torch.testing.assert_close(nm.load_experts(name, 0).state_dict(), expected, rtol=0, atol=0)
+    assert sorted(hub.downloaded) == sorted(hub.files)

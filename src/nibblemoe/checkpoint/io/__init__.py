@@ -6,33 +6,53 @@ import os
 import re
 from pathlib import Path
 
-from nibblemoe.checkpoint.errors import CheckpointError
-from nibblemoe.checkpoint.io.hub import Hub
+from nibblemoe.checkpoint.errors import CheckpointError, listed
+from nibblemoe.checkpoint.io.gguf.source import GgufSource, is_gguf, parts_of
+from nibblemoe.checkpoint.io.hub import Hub, HubFile
 from nibblemoe.checkpoint.io.safetensors import SafetensorsTable
 from nibblemoe.checkpoint.io.source import CONFIG, Folder
 from nibblemoe.checkpoint.io.tensors import Entry, TensorTable
 
-__all__ = ["CONFIG", "Entry", "Folder", "TensorTable", "open_source", "open_tensors"]
+__all__ = ["CONFIG", "Entry", "Folder", "GgufSource", "TensorTable", "is_gguf", "open_source", "open_tensors"]
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_FILE = re.compile(rf"(?P<repo>{_HUB_ID.pattern})/(?P<file>(?:\w[^/\\:]*/)*\w[^/\\:]*\.(?i:gguf))")
 
 
 def open_source(checkpoint: str | os.PathLike[str], revision: str | None = None) -> Folder:
-    """An existing folder wins over a hub id of the same name."""
+    """A folder, a GGUF file, "owner/name" or "owner/name/file.gguf". What exists locally wins over the hub."""
     if not isinstance(checkpoint, str | os.PathLike):
         raise TypeError(f"checkpoint must be a folder or a hub id, got {type(checkpoint).__name__}")
     path = Path(os.path.expanduser(checkpoint))
-    if path.is_dir():
+    if os.path.exists(path):
         if revision is not None:
-            raise ValueError(f"revision applies to a hub id, but {path} is a folder")
-        return Folder(path)
-    if path.exists():
-        raise CheckpointError(f"{path}: is a file; give the folder that holds it and {CONFIG}")
-    if isinstance(checkpoint, str) and _HUB_ID.fullmatch(checkpoint):
-        return Hub.with_config(checkpoint, revision)
+            raise ValueError(f"revision applies to a hub id, but {path} is a {'folder' if path.is_dir() else 'file'}")
+        return _open_local(path)
+    if isinstance(checkpoint, str) and (named := _HUB_FILE.fullmatch(checkpoint)) and not path.parent.is_dir():
+        return GgufSource(HubFile(named["repo"], parts_of(named["file"])[0], revision), named["file"])
+    could_be_hub = isinstance(checkpoint, str) and _HUB_ID.fullmatch(checkpoint)
+    if is_gguf(path) and (not could_be_hub or path.parent.is_dir()):
+        raise CheckpointError(f"{checkpoint}: there is no such file; one on the hub is named owner/name/file.gguf")
+    if could_be_hub:
+        return Hub.with_config(str(checkpoint), revision)
     raise CheckpointError(f"{checkpoint}: there is no such folder, and a hub id looks like owner/name")
+
+
+def _open_local(path: Path) -> Folder:
+    if path.is_file() and is_gguf(path):
+        return GgufSource(Folder(path.parent), path.name)
+    if not path.is_dir():
+        raise CheckpointError(f"{path}: is a file, and not GGUF; give the folder that holds it and {CONFIG}")
+    folder = Folder(path)
+    if not folder.is_local(folder.config_file) and (files := sorted(file.name for file in path.glob("*.gguf"))):
+        raise CheckpointError(f"{folder.where(CONFIG)}: is missing; for GGUF, give the file itself: {listed(files)}")
+    return folder
 
 
 def open_tensors(source: Folder, *, download: bool = True) -> TensorTable:
     """Without `download`, a hub gives headers only."""
-    return SafetensorsTable(source, download)
+    if not isinstance(source, GgufSource):
+        return SafetensorsTable(source, download)
+    from nibblemoe.checkpoint.io.gguf.table import GgufTable
+
+    return GgufTable(source, download)

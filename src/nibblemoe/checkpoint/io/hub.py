@@ -6,13 +6,20 @@ its versions, hence the broad handlers.
 
 from __future__ import annotations
 
-from contextlib import suppress
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from nibblemoe.checkpoint.errors import CheckpointError, blaming, one_line
+from nibblemoe.checkpoint.io.opened import OpenedFile
 from nibblemoe.checkpoint.io.source import CONFIG, PARAMS, Folder
+
+_COMMIT = re.compile(r"^[0-9a-f]{40}$")
+_BEGINNING = 32 << 20  # twice the header of a GGUF file with 262,144 tokens
 
 
 class Hub(Folder):
@@ -35,7 +42,9 @@ class Hub(Folder):
                 except Exception as second:
                     if not _is_absent(second) and not _is_unanswered(second):
                         raise _failure(f"{repo}/{PARAMS}: cannot be downloaded", second) from second
-            raise _failure(f"{repo}: there is no such folder, and the hub gave no {CONFIG} for it", error) from error
+            hint = " (a GGUF file there is named as owner/name/file.gguf)" if _is_absent(error) else ""
+            culprit = f"{repo}: there is no such folder, and the hub gave no {CONFIG} for it{hint}"
+            raise _failure(culprit, error) from error
 
     def files(self) -> list[str]:
         """Offline, those in the cache."""
@@ -88,6 +97,54 @@ class Hub(Folder):
             if _status(error) is None:
                 return None
             raise _failure(f"{self.name}: cannot list its files", error) from error
+
+
+class HubFile(Hub):
+    """A repository that is opened for one large file, which is not downloaded until it is fetched."""
+
+    def __init__(self, repo: str, file: str, revision: str | None):
+        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+        from huggingface_hub.file_download import repo_folder_name
+
+        self._file, self._revision = file, revision
+        try:
+            commit = get_hf_file_metadata(hf_hub_url(repo, file, revision=revision)).commit_hash
+            folder = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))
+            snapshot = folder / "snapshots" / _COMMIT.findall(commit or "")[0]
+        except Exception:  # the client knows what is then in the cache, and what is worth a second try
+            try:
+                snapshot = Path(hf_hub_download(repo, file, revision=revision)).parents[file.count("/")]
+            except Exception as error:
+                raise _failure(f"{repo}/{file}: there is no such file, and the hub gave none", error) from error
+        super().__init__(repo, snapshot)
+
+    def fetch(self, file: str) -> Path | None:
+        from huggingface_hub import hf_hub_download
+
+        was_cached, path = self.is_local(file), super().fetch(file)
+        if file == self._file and not was_cached:
+            with suppress(Exception):  # the cache notes the branch's commit, by which it finds the file offline
+                hf_hub_download(self.name, file, revision=self._revision)
+        return path
+
+    @contextmanager
+    def beginning(self, file: str) -> Iterator[tuple[OpenedFile, int]]:
+        """Enough of a file for its header, and the size of all of it."""
+        from huggingface_hub import get_hf_file_metadata, get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+        url, where = hf_hub_url(self.name, file, revision=self.commit), self.where(file)
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "beginning")
+            with blaming(f"{where}: cannot fetch its header", Exception), path.open("wb") as copy:
+                size = get_hf_file_metadata(url).size or 0
+                headers = build_hf_headers() | {"Range": f"bytes=0-{_BEGINNING - 1}"}
+                with get_session().stream("GET", url, headers=headers, timeout=60) as response:
+                    hf_raise_for_status(response)
+                    for chunk in response.iter_bytes():
+                        if copy.write(chunk) and copy.tell() >= _BEGINNING:  # a mirror may ignore the range
+                            break
+            yield OpenedFile(path, where), size
 
 
 def _status(error: BaseException) -> int | None:

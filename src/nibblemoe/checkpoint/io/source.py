@@ -31,7 +31,7 @@ class Folder:
 
     def files(self) -> list[str]:
         try:
-            return sorted(os.listdir(self.root))
+            return sorted(name for name in os.listdir(self.root) if os.path.exists(self.root / name))
         except OSError as error:
             raise CheckpointError(f"{self.name}: cannot list its files: {error.strerror}") from error
 

@@ -14,7 +14,8 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from nibblemoe.checkpoint.errors import CheckpointError, blaming
-from nibblemoe.checkpoint.io.source import CONFIG, Folder
+from nibblemoe.checkpoint.io import CONFIG, Folder, GgufSource
+from nibblemoe.integrations.transformers.gguf_tokenizer import read_tokenizer
 
 _WHOLE, _SETTINGS, _TIKTOKEN = "tokenizer.json", "tokenizer_config.json", "tiktoken.model"
 _VOCABULARIES = (_WHOLE, "tokenizer.model", _TIKTOKEN, "tekken.json", "vocab.json")
@@ -25,6 +26,8 @@ _log = logging.getLogger("nibblemoe")
 
 def load_tokenizer(source: Folder, *, trust_remote_code: bool = False) -> Any:
     """With `trust_remote_code`, the tokenizer's own Python file runs if it has one. The model's never does."""
+    if isinstance(source, GgufSource):
+        return read_tokenizer(source)
     settings, config = source.read_json(_SETTINGS) or {}, source.read_json(CONFIG) or {}
     source.fetch("chat_template.jinja")  # transformers would take a failed download for a missing file
     code, whole = _own_code(settings) or _own_code(config), source.fetch(_WHOLE)
