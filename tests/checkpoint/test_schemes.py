@@ -59,11 +59,12 @@ def test_an_fp4_scheme_reads_what_it_writes(scheme, tmp_path):
     "scheme", [each for each in SCHEMES if isinstance(each, Fp8Scheme) and not each.words], ids=lambda s: s.scales
 )
 @pytest.mark.parametrize(("block", "grid"), [((10, 50), (1, 1)), ((1, 50), (10, 1)), ((4, 16), (3, 4))])
-def test_an_fp8_scheme_reads_what_it_writes(scheme, block, grid, tmp_path):
+def test_an_fp8_scheme_reads_a_scale_for_the_matrix_a_row_or_a_block(scheme, block, grid, tmp_path):
     generator = torch.Generator().manual_seed(0)
     weight = Fp8Matrix(torch.randn(10, 50, generator=generator).to(E4M3), torch.rand(grid, generator=generator), block)
-    settings = {"quant_method": "modelopt", "quantized_layers": {"proj": scheme.config_entry(weight)}}
-    assert torch.equal(stored_linear(tmp_path, scheme.encode(weight), settings).values(), weight.dequantize())
+    settings = {"quant_method": scheme.method, "weight_block_size": [4, 16]}
+    tensors = {"weight": weight.codes, scheme.scales: weight.scales, scheme.input_scale: torch.tensor(1.0)}
+    assert torch.equal(stored_linear(tmp_path, tensors, settings).values(), weight.dequantize())
 
 
 def refusal(folder, dtypes, **config):

@@ -235,12 +235,6 @@ class Fp8Scheme(Scheme):
         block = self._block_by_shape(*codes.shape)[scales.shape]
         return Fp8Matrix(codes, scales.reshape(math.ceil(len(codes) / block[0]), -1), block)
 
-    def encode(self, weight: Fp8Matrix) -> Tensors:
-        return {self.weight: weight.codes, self.scales: weight.scales.reshape(self._written_form(weight)[0])}
-
-    def config_entry(self, weight: Fp8Matrix) -> declare.Json:
-        return self._written_form(weight)[1]
-
     def _factors(self, tensors: Tensors) -> torch.Tensor:
         scales = tensors[self.scales]
         return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
@@ -254,16 +248,6 @@ class Fp8Scheme(Scheme):
             for shape in (down, across), (down, 1, across, 1), *flat:
                 found.setdefault(shape, block)
         return found
-
-    @staticmethod
-    def _written_form(weight: Fp8Matrix) -> tuple[Shape, declare.Json]:
-        """ModelOpt's shape for the scales, and its name for their kind."""
-        down, across = weight.scales.shape
-        if down == across == 1:
-            return (), {"quant_algo": "FP8"}
-        if weight.block == (1, weight.codes.shape[1]):
-            return (down,), {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}
-        return (down, 1, across, 1), {"quant_algo": "FP8_PB_WO", "block_structure": list(weight.block)}
 
 
 def number_shapes(stack: Shape, paired: bool) -> list[Shape]:
