@@ -109,6 +109,7 @@ def test_paths(tmp_path):
         ("qwen3moe.attention.head_count", 0, "must be positive"),
         ("qwen3moe.block_count", 10**6, "tensors"),
         ("qwen3moe.expert_used_count", None, "is missing"),
+        ("qwen3moe.expert_count", None, "no routed experts"),
         ("prism.hadamard.version", 1, "rotations"),
         ("tokenizer.ggml.eos_token_id", 288, "only 288 tokens"),
     ],

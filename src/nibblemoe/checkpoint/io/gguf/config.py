@@ -93,6 +93,8 @@ def read_architecture(metadata: Json, where: str) -> tuple[Architecture, Keys]:
 
 
 def model_config(architecture: Architecture, keys: Keys, shapes: Shapes) -> Json:
+    if not keys.unread.get("expert_count"):
+        raise keys.error("expert_count", "is missing or 0, so this model has no routed experts")
     experts, hidden, heads = map(keys.positive, ("expert_count", "embedding_length", "attention.head_count"))
     head, dense = keys.positive("attention.key_length", hidden // heads), keys.take("feed_forward_length", 0)
     inner = keys.positive("expert_feed_forward_length", dense or int)
