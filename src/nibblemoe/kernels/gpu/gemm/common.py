@@ -41,7 +41,7 @@ class GemmSpec:
     def long_epilogue(self) -> bool:
         """Whether the activation needs more than one cheap transcendental for every two accumulators."""
         kind = None if self.activation is None else self.activation.kind
-        return kind == "erf" or (kind == "sigmoid" and not self.gated)
+        return kind in ("erf", "situ") or (kind in ("sigmoid", "capped") and not self.gated)
 
     @property
     def matrices(self) -> int:
