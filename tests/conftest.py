@@ -10,8 +10,15 @@ from nibblemoe.kernels.tuning import override, plans
 
 pytest.register_assert_rewrite("tests.builders")
 
+
+def direct(layer, tokens, top_k, gpu, fp16):
+    if top_k > rules.DIRECT_WARPS:
+        pytest.skip("the direct plan takes no such k")
+    return rules.direct(layer, tokens, top_k, gpu)
+
+
 FORCED = {
-    "direct": lambda layer, tokens, top_k, gpu, fp16: rules.direct(layer, tokens, top_k, gpu),
+    "direct": direct,
     "gemv": lambda layer, tokens, top_k, gpu, fp16: rules.gemv(layer, tokens, top_k, gpu),
     "wgmma": rules.gemm,
     "mma": lambda layer, tokens, top_k, gpu, fp16: plans.Mma(fp8=rules.uses_fp8(layer, tokens, top_k)),

@@ -88,7 +88,7 @@ def test_many_experts_and_many_rows(experts, count):
     rows, layer = randn(count, 64, dtype=torch.bfloat16).cuda(), nm.Fp4Experts(**given)
     offsets = torch.randint(count, (experts + 1,), generator=torch.Generator().manual_seed(0)).sort().values.cuda()
     for weight, names in gemms(given, layer):
-        expected = torch.cat([reference.grouped_fp4_matmul(rows, given[name], offsets) for name in names], 1)
+        expected = torch.cat([reference.grouped_fp4_matmul(rows, given[name], offsets) for name in names], 1).cpu()
         assert worst_row_error(repeated(ops.grouped_fp4_matmul, rows, weight, offsets), expected) < 4e-3
 
 

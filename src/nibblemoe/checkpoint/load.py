@@ -11,8 +11,8 @@ from typing import overload
 
 import torch
 
-from nibblemoe.checkpoint.errors import ranges
-from nibblemoe.checkpoint.io import Folder, open_source, open_tensors
+from nibblemoe.checkpoint.errors import CheckpointError, ranges
+from nibblemoe.checkpoint.io import CONFIG, Folder, open_source, open_tensors
 from nibblemoe.checkpoint.layout import Layout, check_layer, find_layer, unquantized
 from nibblemoe.checkpoint.linear import find_linears
 from nibblemoe.checkpoint.models.config import ModelConfig
@@ -20,7 +20,6 @@ from nibblemoe.checkpoint.models.names import names_by_layer
 from nibblemoe.checkpoint.read import expert_matrices, read_expert
 from nibblemoe.checkpoint.schemes import BIAS, Fp4Scheme, Fp8Scheme, Quantization
 from nibblemoe.formats import Fp4Tensor
-from nibblemoe.formats.fp8 import Fp8Matrix
 from nibblemoe.formats.spec import FORMATS, Format, format_named
 from nibblemoe.layers.checks import check_options
 from nibblemoe.layers.experts import Fp4Experts
@@ -102,7 +101,10 @@ def load_experts(
     if layer not in names:
         others = f"the layers with experts are {ranges(names)}" if names else "nor has any other layer"
         raise files.error(f"layer {layer} has no routed experts; {others}")
-    layout = check_layer(find_layer(files, layer, names[layer], config.quantization), config)
+    if config.family.normed:
+        cause = f"each {config.name} expert ends in a norm, which Fp4Experts lacks; use load_model"
+        raise CheckpointError(f"{source.where(CONFIG)}: {cause}")
+    layout = check_layer(find_layer(files, layer, config.for_text(names[layer]), config.quantization), config)
     if not options.quantize and not isinstance(layout.scheme, Fp4Scheme) and not holds_fp4(source, config.quantization):
         raise layout.sample.error(f"layer {layer} has no FP4 experts: {unquantized(layout.sample)}")
     experts = build_layer(layout, torch.device(device), options)
@@ -176,7 +178,5 @@ def _read_unpacked(layout: Layout, widest: torch.dtype | None, expert: int, inne
         assert not isinstance(weight, Fp4Tensor)
         if isinstance(weight, torch.Tensor) and weight.dtype == torch.float32:
             weight = weight.to(widest or weight.dtype)
-        if not (weight.codes.bfloat16() if isinstance(weight, Fp8Matrix) else weight).isfinite().all():
-            raise stored.weight.error(f"holds NaN or inf, and weights must be finite{stored.whose}")
         matrices[role] = Matrix(weight, rest.get(BIAS), layout.scheme.input_factor(rest))
     return narrow_matrices(matrices, inner)

@@ -81,7 +81,7 @@ def _check(
     x: torch.Tensor, x_scales: torch.Tensor | None, codes: torch.Tensor, scales: torch.Tensor,
     alphas: torch.Tensor | None, alpha: float, ids: torch.Tensor | None, out: torch.Tensor,
 ) -> None:  # fmt: skip
-    check_shape("out", out, *_out_shape(x, codes, ids), dtypes=FLOATS)
+    shape = _out_shape(x, codes, ids)
     *stack, rows, code_bytes = codes.shape
     if 0 in codes.shape or 2 * code_bytes % NVFP4.block:
         raise ValueError(f"codes must have no size 0, and K a multiple of {NVFP4.block}, got {tuple(codes.shape)}")
@@ -95,6 +95,7 @@ def _check(
         check_shape("x_scales", x_scales, swizzled_bytes(x.shape[0], blocks))
     if alphas is not None:
         check_shape("alpha", alphas, *(alphas.shape if alphas.numel() == 1 else stack), dtypes=(torch.float32,))
+    check_shape("out", out, *shape, dtypes=FLOATS)  # last, since a new one has x's dtype
     check_writable(out=out)
 
 

@@ -43,4 +43,4 @@ def test_the_driver_assembles_kernels_that_were_compiled_for_an_earlier_gpu(toke
     monkeypatch.setattr(launch, "compile_launch", for_driver)
     monkeypatch.setattr(launch.launcher(torch.cuda.current_device()), "binaries", {})
     shape = Shape(192, 320, 8, 2)
-    check(arguments(shape) | {"portable": True}, batch(shape, tokens, "cuda"))
+    check(arguments(shape), batch(shape, tokens, "cuda"), portable=True)

@@ -32,11 +32,12 @@ def _all_work(tiles, out, BLOCKS: tl.constexpr, BLOCK_M: tl.constexpr):
 
 def listed_work(offsets, rows, zero_rest, device):
     """The expert, first row, number of rows and block of each program that has rows."""
-    listing, tiles = unquantized._list(GPUS[80], torch.tensor(offsets, device=device), rows, 64, zero_rest=zero_rest)
+    tile = tuning.choose(rows, len(offsets) - 1, 64, GPUS[80])
+    listing, tiles = unquantized._list(GPUS[80], torch.tensor(offsets, device=device), rows, tile, zero_rest=zero_rest)
     tiles.fill_(2**20)
     listing.kernel[listing.grid](*listing.arguments, *listing.constants, Pdl(False, False))
     work = tiles.new_empty((len(tiles) * BLOCKS, 4))
-    _all_work[len(work),](tiles, work, BLOCKS, tuning.choose(rows, len(offsets) - 1, 64, GPUS[80]).block_ms[-1])
+    _all_work[len(work),](tiles, work, BLOCKS, tile.block_ms[-1])
     return work[work[:, 2] > 0].tolist()
 
 

@@ -10,37 +10,29 @@ import itertools
 import logging
 import os
 from collections import Counter
-from functools import partial
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from nibblemoe.checkpoint.errors import blaming
-from nibblemoe.checkpoint.io import Entry, open_source, open_tensors
+from nibblemoe.checkpoint.io import open_source, open_tensors
 from nibblemoe.checkpoint.layout import Layout, unquantized
 from nibblemoe.checkpoint.load import LoadOptions, build_layer, whole_layer
 from nibblemoe.checkpoint.models.config import ModelConfig
-from nibblemoe.checkpoint.read import StoredMatrix
+from nibblemoe.checkpoint.read import StoredMatrix, read_values
 from nibblemoe.checkpoint.schemes import Fp4Scheme
-from nibblemoe.formats.fp8 import Fp8Matrix
 from nibblemoe.formats.spec import FORMATS
 from nibblemoe.integrations.transformers.cpu_linear import use_cpu_kernel
 from nibblemoe.integrations.transformers.experts import replace_experts
 from nibblemoe.integrations.transformers.inventory import (
-    Conversion,
     Inventory,
-    Stored,
-    check_fit,
-    entry_of,
     take_inventory,
 )
-from nibblemoe.integrations.transformers.linears import Fp4ModelLinear, Fp8Linear
+from nibblemoe.integrations.transformers.linears import quantized_module
 from nibblemoe.integrations.transformers.placement import Devices, Placement
 from nibblemoe.integrations.transformers.save import enable_saving
 from nibblemoe.integrations.transformers.skeleton import build_skeleton
 from nibblemoe.integrations.transformers.upgrade import take_released_state_dicts
-from nibblemoe.layers.checks import LINEAR_PRECISIONS
 from nibblemoe.layers.protocol import Whole
 from nibblemoe.ops.checks import check_activations
 
@@ -52,7 +44,7 @@ class _Room(nn.Module):
 
     def __init__(self, size: int):
         super().__init__()
-        self.register_buffer("bytes", torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
+        self.register_buffer("weight", torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
 
 
 def load(
@@ -131,12 +123,13 @@ def _load_dense(
     plain = dict(inventory.tensors)
     for path, linear in inventory.linears.items():
         bias = plain.pop(f"{path}.bias", None)
-        model.set_submodule(path, _linear(linear, bias, dtype, precision).to(devices[path]))
+        bias_values = None if bias is None else read_values(bias)
+        module = quantized_module(linear, bias_values, dtype, precision, path in inventory.tables)
+        model.set_submodule(path, module.to(devices[path]))
     for name, source in plain.items():
-        _put(model, name, _values(source), devices[name])
+        _put(model, name, read_values(source), devices[name])
     for name, conversion in inventory.conversions.items():
-        for target, values in _convert(model, name, conversion).items():
-            check_fit(conversion.sources[0][2], tuple(values.shape), model.get_parameter_or_buffer(target))
+        for target, values in conversion.run(model, name, read_values).items():
             _put(model, target, values, devices[target])
     for name, buffer in list(model.named_non_persistent_buffers()):
         if not buffer.is_meta and not name.startswith(tuple(f"{path}." for path in inventory.linears)):
@@ -148,32 +141,11 @@ def _load_dense(
     model.tie_weights(missing_keys=empty, recompute_mapping=False)
 
 
-def _linear(stored: StoredMatrix, bias: Stored | None, dtype: torch.dtype, precision: str) -> nn.Module:
-    tensors, values = stored.read(), None if bias is None else _values(bias)
-    weight, input_scale = stored.scheme.decode(tensors), stored.scheme.input_factor(tensors)
-    if isinstance(weight, Fp8Matrix):
-        return Fp8Linear(weight, values, dtype, input_scale)
-    precision = precision if precision in LINEAR_PRECISIONS else "w4a16"  # w4a8 is for the experts' large GEMMs
-    with blaming(str(stored.weight), ValueError):
-        return Fp4ModelLinear(weight, values, dtype, precision=precision, input_scale=input_scale)
-
-
-def _values(source: Stored) -> torch.Tensor:
-    return source.read() if isinstance(source, Entry) else source.values()
-
-
-def _convert(model: PreTrainedModel, name: str, conversion: Conversion) -> dict[str, torch.Tensor]:
-    for key, pattern, source in conversion.sources:
-        conversion.converter.add_tensor(name, key, pattern, partial(_values, source))
-    first = entry_of(conversion.sources[0][2])
-    with blaming(f"{first}: cannot be made into {name}", ValueError, LookupError, RuntimeError):
-        results = conversion.converter.convert(name, model=model, config=model.config)
-    return {target: values[0] if isinstance(values, list) else values for target, values in results.items()}
-
-
 def _put(model: PreTrainedModel, name: str, values: torch.Tensor, device: torch.device) -> None:
     old, (owner, _, field) = model.get_parameter_or_buffer(name), name.rpartition(".")
-    values = values.to(device, old.dtype).contiguous()
+    stored, values = values, values.to(device, old.dtype).contiguous()
+    if old.dtype == torch.float16 != stored.dtype and values.isinf().sum() > stored.isinf().sum().item():
+        raise ValueError(f"{name} holds values too large for float16; load the model in bfloat16")
     setattr(model.get_submodule(owner), field, nn.Parameter(values, False) if isinstance(old, nn.Parameter) else values)
 
 

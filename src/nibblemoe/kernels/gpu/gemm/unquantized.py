@@ -93,7 +93,9 @@ def _mainloop(
     """The `wanted` rows at x [block_m, 1] to accumulators [block_m, columns], the gate's first."""
     BLOCK_N: tl.constexpr = TILE.block_n
     PART: tl.constexpr = BLOCK_N // W.parts
-    SWAP: tl.constexpr = x.shape[0] < 64  # wgmma's A operand has 64 rows, so the weights take that side
+    # wgmma's A operand has 64 rows, so the weights take that side. Converted ones would be there in registers, which
+    # Triton overwrites too early.
+    SWAP: tl.constexpr = x.shape[0] < 64 and weight.dtype.element_ty == x.dtype.element_ty
     index, k = tl.arange(0, BLOCK_N)[:, None], tl.arange(0, TILE.block_k)[None, :]
     column = block * PART + index % PART
     inside = column < W.n if W.n % PART else True
