@@ -15,12 +15,12 @@ PIP := $(BIN)/python $(INSTALL)
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile
 # The oldest transformers' huggingface_hub lacks the pytest plug-in that the one in .venv declares.
 OLDEST_PYTEST := PYTHONPATH=$(CURDIR)/.transformers $(PYTEST) -p no:huggingface_hub
-WHOLE_MODELS := tests/integrations/transformers tests/released/test_models.py
+WHOLE_MODELS := tests/integrations/transformers tests/released/test_models.py tests/cli/test_generate.py tests/cli/test_chat.py
 ENVIRONMENT := $(VENV)/.installed
 PEERS := $(NIBBLEMOE_PEERS)/.fetched
 
 .PHONY: demo test test-transformers test-families test-vllm lint peers compile-check
-.PHONY: benchmark benchmark-ops benchmark-model benchmark-shards benchmark-cpu
+.PHONY: benchmark benchmark-ops benchmark-model benchmark-shards benchmark-cpu benchmark-serve
 
 # One layer, checked and timed: on the GPU if there is one, else on the CPU.
 demo: $(ENVIRONMENT)
@@ -75,6 +75,10 @@ benchmark-shards: $(ENVIRONMENT)
 # ARGS is layer, scaling or decode.
 benchmark-cpu: $(ENVIRONMENT)
 	$(BIN)/python -m benchmarks.cpu $(or $(ARGS),layer)
+
+# One stream from `nibblemoe serve` against `model.generate`, on the GPU if there is one.
+benchmark-serve: $(ENVIRONMENT)
+	$(BIN)/python -m benchmarks.serve $(ARGS)
 
 # Every shipped kernel configuration under each Triton, since spills and races depend on the compiler. Needs no GPU.
 compile-check: $(TRITONS:%=.tritons/%/.installed)

@@ -90,6 +90,10 @@ def test_a_model_without_a_tokenizer_can_borrow_one(capsys, tiny):
     ("arguments", "named"),
     [
         ([" "], "PROMPT"),
+        ([], "--prompts"),
+        (["w1", "--prompts", "-"], "--prompts"),
+        (["w1", "--stop", ""], "--stop"),
+        (["w1", "--repetition-penalty", "0"], "repetition_penalty"),
         (["w1", "--raw", "--system", "w2"], "--system"),
         (["w1", "--precision", "w2a2"], "--precision"),
         (["w1", "--experts-device", "disk"], "--experts-device"),
@@ -143,3 +147,64 @@ def test_the_answer_may_fill_the_positions_and_by_default_stops_there(capsys, sh
     assert outcome(capsys, short, "w1 w2", *EXACTLY)["new_tokens"] == 8
     status, _, err = run(capsys, "generate", str(short), "w1 w2", *EXACTLY)
     assert (status, "note: --max-new-tokens is 8, since" in err, "8 tokens after" in err) == (0, True, True)
+
+
+def test_a_stop_string_ends_the_text_before_it_even_across_tokens(capsys, tiny):
+    whole = continuation(tiny, "user w1 w2 assistant")
+    stop = " ".join(whole.split()[3:5])[1:]
+    options = "w1 w2", "--stop", "never", "--stop", stop, *EXACTLY
+    assert generate(capsys, tiny.quantized, *options)[1] == whole[: whole.index(stop)] + "\n"
+    assert outcome(capsys, tiny.quantized, *options)["finish_reason"] == "stop"
+
+
+def test_the_repetition_penalty_is_that_of_transformers(capsys, tiny):
+    ids = tiny.tokenizer("w1 w2 w3", return_tensors="pt").input_ids
+    tokens = load_model(tiny.quantized, dtype=torch.float32).generate(ids, max_new_tokens=8, repetition_penalty=0.3)
+    got = outcome(capsys, tiny.quantized, "w1 w2 w3", "--raw", "--repetition-penalty", "0.3", *EXACTLY)["text"]
+    assert got == tiny.tokenizer.decode(tokens[0, 4:], skip_special_tokens=True) != continuation(tiny, "<s> w1 w2 w3")
+
+
+def answers(capsys, model, file, *arguments):
+    status, out, err = generate(capsys, model, "--prompts", str(file), *arguments, *EXACTLY)
+    assert status == 0, err
+    return [json.loads(line) for line in out.splitlines()]
+
+
+@pytest.mark.parametrize("size", ["1", "2", "16"])
+def test_each_prompt_of_a_file_gets_the_answer_that_it_gets_alone(capsys, tiny, tmp_path, size):
+    turns = [{"role": "system", "content": "w9"}, {"role": "user", "content": "w4"}]
+    rows = [{"id": "é", "prompt": "w1 w2 w3 w4 w5"}, "w3", {"messages": turns}]
+    (tmp_path / "in.jsonl").write_bytes(b"\xef\xbb\xbf" + "\r\n\r\n".join(map(json.dumps, rows)).encode())
+    got = answers(capsys, tiny.quantized, tmp_path / "in.jsonl", "--batch-size", size, "--system", "w7")
+    prompts = [f"system {text} assistant" for text in ("w7 user w1 w2 w3 w4 w5", "w7 user w3", "w9 user w4")]
+    assert [row["text"] for row in got] == [continuation(tiny, prompt) for prompt in prompts]
+    assert [row["prompt_tokens"] for row in got] == [9, 5, 5]
+    assert (got[0]["id"], got[1]["prompt"], got[2]["messages"]) == ("é", "w3", turns)
+
+
+def test_like_lines_draw_differently_and_the_batch_does_not_matter(capsys, tiny, tmp_path):
+    (tmp_path / "in.jsonl").write_text('"w1"\n' * 3)
+    options = tmp_path / "in.jsonl", "--temperature", "2", "--seed", "5", "--stop", "7", "--batch-size"
+    alone, together = (answers(capsys, tiny.quantized, *options, size) for size in "13")
+    assert (alone, len({row["text"] for row in alone})) == (together, 3)
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("What is it?", "line 2: expected one JSON object"),
+        ('{"question": "w1"}', 'line 2: expected one JSON object a line, with either "prompt"'),
+        ('{"prompt": 7}', 'line 2: "prompt" must'),
+        ('{"messages": [{"role": "user"}]}', 'line 2: "messages" must'),
+        ('"\\ud83d"', "line 2: the prompt: is not UTF-8"),
+        (json.dumps("w1 " * 20), "line 2: the prompt is too long"),
+        ('"w1 w2 w3"', "line 2 takes 5 of the model's 12"),
+        pytest.param("[" * 10**5, "line 2", id="deep"),
+    ],
+)
+def test_a_bad_line_is_named_before_the_weights_are_read(capsys, short, tmp_path, line, named):
+    (short / "model.safetensors").unlink()
+    (tmp_path / "in.jsonl").write_text(f'"w1"\n{line}\n')
+    status, out, err = generate(capsys, short, "--prompts", str(tmp_path / "in.jsonl"))
+    assert (bool(status), out, err.count("\n")) == (True, "", 1)
+    assert named in err

@@ -29,7 +29,7 @@ def test_help_lists_the_commands(capsys, arguments):
     assert "inspect" in out
 
 
-@pytest.mark.parametrize("command", ["bench", "inspect", "quantize", "generate", "eval"])
+@pytest.mark.parametrize("command", ["bench", "inspect", "quantize", "generate", "chat", "serve", "eval"])
 def test_each_command_has_an_example(capsys, command):
     status, out, _ = run(capsys, command, "--help")
     assert status == 0

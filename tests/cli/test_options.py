@@ -1,3 +1,5 @@
+import io
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -19,7 +21,7 @@ def pretend(monkeypatch, capability, hip=None):
 
 
 @pytest.mark.parametrize("card", CARDS)
-@pytest.mark.parametrize("command", ["bench", "quantize", "generate", "eval"])
+@pytest.mark.parametrize("command", ["bench", "quantize", "generate", "chat", "eval"])
 def test_an_unfit_gpu_is_passed_over_with_the_reason_or_if_named_refused(
     command, card, capsys, tiny, tmp_path, monkeypatch
 ):
@@ -28,8 +30,10 @@ def test_an_unfit_gpu_is_passed_over_with_the_reason_or_if_named_refused(
         "bench": ["--shape", "64,32,4,2", "--tokens", 1],
         "quantize": [tiny.original, tmp_path / "out"],
         "generate": [tiny.quantized, "w1", "--max-new-tokens", 1],
+        "chat": [tiny.quantized],
         "eval": [tiny.quantized, "--text", tmp_path / "text"],
     }[command]
+    monkeypatch.setattr(sys, "stdin", io.StringIO())
     *kind, reason = CARDS[card]
     pretend(monkeypatch, *kind)
     status, _, err = run(capsys, command, *map(str, arguments), "--device", "cuda")

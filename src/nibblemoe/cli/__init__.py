@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from nibblemoe import __version__
-from nibblemoe.cli import bench, evaluate, generate, inspect, quantize
+from nibblemoe.cli import bench, chat, evaluate, generate, inspect, quantize, serve
 
 TRACEBACK_VARIABLE = "NIBBLEMOE_TRACEBACK"
 # What the library raises for a bad argument or file, an unfit device, or too little memory.
@@ -19,6 +19,8 @@ app.command()(bench.bench)
 app.command()(inspect.inspect)
 app.command()(quantize.quantize)
 app.command()(generate.generate)
+app.command()(chat.chat)
+app.command()(serve.serve)
 app.command("eval")(evaluate.evaluate)
 
 

@@ -2,19 +2,20 @@
 
 import json
 import time
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import torch
 import typer
 from rich.filesize import decimal
 
 from nibblemoe.cli import models
+from nibblemoe.cli.asking import AnswerOptions, Encoder
 from nibblemoe.cli.options import device_name, grouped, option, within
-from nibblemoe.cli.text import checked, opened, prompt_tokens
-from nibblemoe.generation.prompts import chat_text, stop_tokens
+from nibblemoe.cli.prompt_file import answer_lines, read_lines
+from nibblemoe.cli.text import opened
+from nibblemoe.generation.answer import Answer
+from nibblemoe.generation.prompts import stop_tokens, utf8
 from nibblemoe.measure.memory import peak_gpu_bytes, peak_host_bytes
 
 
@@ -23,6 +24,7 @@ class Outcome:
     model: str
     device: str
     text: str
+    finish_reason: str
     prompt_tokens: int
     new_tokens: int
     first_token_seconds: float | None
@@ -35,14 +37,17 @@ class Outcome:
 def generate(
     invocation: typer.Context,
     options: models.DecodingOptions,
-    prompt: Annotated[str, typer.Argument(help="The user's message; - reads standard input.", show_default=False)],
+    asking: AnswerOptions,
+    prompt: Annotated[
+        str | None, typer.Argument(help="The user's message; - reads standard input.", show_default=False)
+    ] = None,
+    prompts: Annotated[
+        Path | None,
+        option(exists=True, dir_okay=False, allow_dash=True, metavar="FILE", help="JSON lines, in place of PROMPT."),
+    ] = None,
+    batch_size: Annotated[int, typer.Option(min=1, help="How many of --prompts run at once.")] = 16,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 256,
-    system: Annotated[str | None, option(help="A system message to put before it.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue PROMPT as it is, without the chat template.")] = False,
-    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
-    top_k: Annotated[int, typer.Option(min=0, help="Draw from this many tokens; 0 for all.")] = 0,
-    top_p: Annotated[float, typer.Option(min=0, max=1, help="Draw from this much of the probability.")] = 1.0,
-    seed: Annotated[int | None, option(min=0, max=2**32 - 1, help="Of the draws.")] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the text and the figures as JSON, at the end.")
     ] = False,
@@ -50,75 +55,86 @@ def generate(
     """Stream a model's answer to PROMPT, then print tokens a second and peak memory on standard error.
 
     PROMPT goes through the model's chat template, if it has one. On a GPU, each token after the first replays one
-    CUDA graph over a static cache.
+    CUDA graph over a static cache. Each line of --prompts has a "prompt" or "messages", and is printed again with
+    its answer as "text".
 
     \b
     Examples:
       nibblemoe generate granite-nvfp4 "What is the capital of France?"
       nibblemoe generate granite-nvfp4 "Once upon a time" --raw --temperature 0.8 --seed 1
+      nibblemoe generate granite-nvfp4 --prompts questions.jsonl > answers.jsonl
     """
+    if (prompt is None) == (prompts is None):
+        raise typer.BadParameter("give either it or --prompts", param_hint="PROMPT")
+    if prompts and options.compile and batch_size > 1:
+        raise typer.BadParameter("with --prompts it needs --batch-size 1", param_hint="--compile")
     subject = models.Subject(options)
-    words, where, positions = subject.tokenizer(), subject.device, subject.positions
+    encoder = Encoder(subject.tokenizer(), subject.positions, asking.system, raw)
+    asking.sampling()  # for its checks
+
+    def room_after(ids: list[int], whose: str) -> int:
+        reason = f"{whose} takes {len(ids)} of the model's {subject.positions} positions"
+        return within(invocation, "max_new_tokens", subject.positions and subject.positions - len(ids), reason)
+
+    if prompts is None:
+        ids = encoder.prompt(_text_of(prompt or ""))
+        limit = room_after(ids, "the prompt")
+        outcome = _answer(subject, options, asking, encoder, ids, limit, show=not as_json)
+        typer.echo(json.dumps(asdict(outcome), indent=2) if as_json else _report(outcome), err=not as_json)
+        return
+    lines = read_lines(prompts, encoder)
+    longest = max(lines, key=lambda line: len(line.prompt))
+    room_after(longest.prompt, f"line {longest.number}")
+    model, start, tokens = subject.load(options.precision), time.perf_counter(), 0
+    for result in answer_lines(model, encoder, lines, asking, max_new_tokens, batch_size, options.compile):
+        typer.echo(json.dumps(result))
+        tokens += result["new_tokens"]
+    speed = f"{tokens / (time.perf_counter() - start):.1f} tokens/s ({device_name(subject.device)})"
+    typer.echo(f"{tokens} tokens for {len(lines)} prompts, at {speed}", err=True)
+
+
+def _text_of(prompt: str) -> str:
     if prompt == "-":
         with opened(Path(prompt)) as stdin:
             prompt = stdin.read()
-    ids = _encode(words, checked(prompt, "PROMPT"), system and checked(system, "--system"), raw, positions)
-    reason = f"the prompt takes {len(ids)} of the model's {positions} positions"
-    max_new_tokens = within(invocation, "max_new_tokens", positions and positions - len(ids), reason)
-
-    from nibblemoe.generation.sampling import sampler
-    from nibblemoe.integrations.transformers.decode import stream_tokens
-
-    sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    sampler(**sampling)  # for its checks
-    loaded = subject.load(options.precision)
-    stop = stop_tokens(loaded.generation_config, words)
-    stream = stream_tokens(loaded, ids, max_new_tokens=max_new_tokens, stop=stop, compile=options.compile, **sampling)
-    tokens, seconds = _follow(stream, None if as_json else words)
-    outcome = Outcome(
-        model=str(subject),
-        device=device_name(where),
-        text=words.decode(tokens, skip_special_tokens=True),
-        prompt_tokens=len(ids),
-        new_tokens=len(tokens),
-        first_token_seconds=seconds[0] if tokens else None,
-        tokens_per_second=(len(tokens) - 1) / (seconds[-1] - seconds[0]) if tokens[1:] else None,
-        peak_host_bytes=peak_host_bytes(),
-        peak_gpu_bytes=peak_gpu_bytes(where),
-    )
-    typer.echo(json.dumps(asdict(outcome), indent=2) if as_json else _report(outcome), err=not as_json)
-
-
-def _encode(words: Any, prompt: str, system: str | None, raw: bool, positions: int | None) -> list[int]:
     if not prompt.strip():
         raise typer.BadParameter("it is empty", param_hint="PROMPT")
-    if raw or not words.chat_template:
-        if system is not None:
-            cause = "--raw leaves that out" if raw else "this tokenizer has none"
-            raise typer.BadParameter(f"it needs a chat template, and {cause}", param_hint="--system")
-        return prompt_tokens(words, prompt, positions, special=True)
-    turns = [("user", prompt)] if system is None else [("system", system), ("user", prompt)]
-    try:
-        text = chat_text(words, [{"role": role, "content": content} for role, content in turns])
-    except ValueError as error:
-        raise ValueError(f"{error}; --raw leaves it out") from error
-    return prompt_tokens(words, text, positions, special=False)
+    return utf8(prompt, "PROMPT")
 
 
-def _follow(stream: Iterable[int], words: Any) -> tuple[list[int], list[float]]:
-    """The tokens and when each came. Given a tokenizer, their text is printed as soon as a word is whole."""
-    from transformers import TextStreamer
+def _answer(
+    subject: models.Subject,
+    options: models.DecodingOptions,
+    asking: AnswerOptions,
+    encoder: Encoder,
+    prompt: list[int],
+    limit: int,
+    show: bool,
+) -> Outcome:
+    from nibblemoe.integrations.transformers.decode import stream_tokens
 
-    printer = None if words is None else TextStreamer(words, skip_special_tokens=True)
-    start, tokens, seconds = time.perf_counter(), [], []
-    for token in stream:
-        tokens.append(token)
+    model, words = subject.load(options.precision), encoder.tokenizer
+    answer = Answer(words, limit, stop_tokens(model.generation_config, words), asking.stop or ())
+    draws = {name: getattr(asking, name) for name in ("temperature", "top_k", "top_p", "seed", "repetition_penalty")}
+    stream = stream_tokens(model, prompt, max_new_tokens=limit, stop=(), compile=options.compile, **draws)
+    start, seconds = time.perf_counter(), []
+    for piece in answer.read(stream):
         seconds.append(time.perf_counter() - start)
-        if printer:
-            printer.put(torch.tensor([token]))
-    if printer:
-        printer.end()
-    return tokens, seconds
+        if show:
+            print(piece, end="\n" if answer.ended_by else "", flush=True)
+    count = len(answer.tokens)
+    return Outcome(
+        model=str(subject),
+        device=device_name(subject.device),
+        text=answer.text,
+        finish_reason=answer.finish_reason,
+        prompt_tokens=len(prompt),
+        new_tokens=count,
+        first_token_seconds=seconds[0] if count else None,
+        tokens_per_second=(count - 1) / (seconds[count - 1] - seconds[0]) if count > 1 else None,
+        peak_host_bytes=peak_host_bytes(),
+        peak_gpu_bytes=peak_gpu_bytes(subject.device),
+    )
 
 
 def _report(outcome: Outcome) -> str:

@@ -50,6 +50,11 @@ def within(context: typer.Context, name: str, most: int | None, reason: str) -> 
     return most
 
 
+def require(extra: str, user: str, *modules: str) -> None:
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise ImportError(f"{user} needs {', '.join(missing)}: in a clone, pip install '.[{extra}]'")
+
+
 def note(message: str) -> None:
     typer.echo(f"note: {message}", err=True)
 

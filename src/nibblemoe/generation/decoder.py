@@ -21,11 +21,16 @@ class Decoder(Protocol):
 def decode(decoder: Decoder, tokens: torch.Tensor, limit: int, sample: Sampler, stop: Collection[int]) -> Iterator[int]:
     """Up to `limit` ids that follow `tokens` [1, T], each as soon as it is known. One in `stop` ends them, unseen."""
     for count in range(limit):
-        logits = decoder.step(tokens) if count else decoder.prefill(tokens)
-        token = int(tokens := sample(logits))
-        # Logits of NaN give the first id or none, so the other steps are spared the check.
-        if token in (0, logits.shape[-1]) and not logits.max().isfinite():
-            raise ValueError("the logits hold NaN or inf: a weight is damaged, or float16 overflows")
+        tokens, token = choose(decoder.step(tokens) if count else decoder.prefill(tokens), sample)
         if token in stop:
             return
         yield token
+
+
+def choose(logits: torch.Tensor, sample: Sampler) -> tuple[torch.Tensor, int]:
+    """The next token, on the device and as a number."""
+    token = int(chosen := sample(logits))
+    # Logits of NaN give the first id or none, so the other steps are spared the check.
+    if token in (0, logits.shape[-1]) and not logits.max().isfinite():
+        raise ValueError("the logits hold NaN or inf: a weight is damaged, or float16 overflows")
+    return chosen, token

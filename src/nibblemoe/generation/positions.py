@@ -1,6 +1,6 @@
 """How many tokens a model can attend to."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 _KEYS = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "seq_length", "model_max_length")
@@ -14,6 +14,11 @@ def max_positions(config: Mapping[str, Any]) -> int | None:
     rope = config.get("rope_scaling") or config.get("rope_parameters")
     ropes = [rope, *rope.values()] if isinstance(rope, Mapping) else []  # one, or one for each kind of layer
     return int(max([stated, *(_stretched(stated, each) for each in ropes if isinstance(each, Mapping))]))
+
+
+def room_for(prompt: Sized, positions: int | None, wanted: int) -> int:
+    """As many of `wanted` new tokens as fit after `prompt`."""
+    return wanted if positions is None else min(wanted, positions - len(prompt))
 
 
 def _stretched(stated: float, rope: Mapping[str, Any]) -> float:

@@ -1,19 +1,39 @@
 """The ids that start a text, and those that stop it."""
 
+import io
 from collections.abc import Callable
 from typing import Any
 
 _FIRST_READ = 2**16  # characters
 
 
-def chat_text(tokenizer: Any, messages: list[dict[str, str]]) -> str:
+def chat_text(tokenizer: Any, messages: list[dict[str, Any]], /, **variables: Any) -> str:
     """The messages, each a role and its content, up to where the model's answer starts."""
     from jinja2 import TemplateError
 
     try:
-        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **variables)
     except (TemplateError, TypeError) as error:
         raise ValueError(f"the chat template failed: {error}") from error
+
+
+def prompt_tokens(tokenizer: Any, text: str, positions: int | None, *, special: bool = False) -> list[int]:
+    """Those of a prompt that leaves room for an answer. One that is far too long is not tokenised to its end."""
+    tokens = first_tokens(tokenizer, io.StringIO(utf8(text, "the prompt")).read, positions, special=special)
+    if len(tokens) == positions:
+        raise ValueError(f"the prompt is too long: it and the answer must fit in the model's {positions} positions")
+    if not tokens:
+        raise ValueError("the prompt has no tokens")
+    return tokens
+
+
+def utf8(text: str, name: str) -> str:
+    """Refuses surrogates, which is how Python keeps an argument's undecodable bytes and JSON's half characters."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name}: is not UTF-8 text, at character {error.start + 1}") from error
+    return text
 
 
 def first_tokens(tokenizer: Any, read: Callable[[int], str], most: int | None, *, special: bool = False) -> list[int]:
