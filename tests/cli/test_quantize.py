@@ -64,6 +64,14 @@ def test_options_and_json(capsys, source, tmp_path):
     assert_computes(nm.load_experts(tmp_path / "out", 0), rounded_together(random_stacks(), "mxfp4"))
 
 
+def test_what_vllm_refuses_is_written_with_a_warning(capsys, source, tmp_path):
+    status, _, err = quantize(capsys, source, tmp_path / "a", "--format", "mxfp4", "--method", "nearest")
+    assert status == 0
+    assert "warning: vLLM 0.35 does not load MXFP4 in ModelOpt's dialect" in err
+    options = "--format", "mxfp4", "--dialect", "compressed-tensors", "--method", "nearest"
+    assert "warning" not in quantize(capsys, source, tmp_path / "b", *options)[2]
+
+
 def test_a_terminal_gets_a_bar(capsys, source, tmp_path, monkeypatch):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("TERM", "xterm")

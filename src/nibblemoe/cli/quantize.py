@@ -60,6 +60,7 @@ def quantize(
             device=chosen_device(device),
             revision=revision,
             progress=report,
+            warn=lambda message: typer.echo(f"warning: {message}", err=True),
         )
     seconds = time.perf_counter() - start
     typer.echo(json.dumps({**asdict(summary), "seconds": seconds}, indent=2) if as_json else _text(summary, seconds))

@@ -4,13 +4,13 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import nibblemoe as nm
 from nibblemoe.checkpoint.declare import wildcards
 from nibblemoe.checkpoint.export import quantize_checkpoint, steps
 from nibblemoe.checkpoint.report import inspect_checkpoint
-from tests.checkpoint.builders import INDEX, assert_computes, config_for, per_expert, random_stacks, write
+from tests.checkpoint.builders import INDEX, NUMBERED, assert_computes, config_for, per_expert, random_stacks, write
 from tests.memory import peak_growth
 
 formats = pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
@@ -167,3 +167,74 @@ def test_memory_does_not_grow_with_the_shards(tmp_path):
     )
     setup = "from nibblemoe.checkpoint.export import quantize_checkpoint; nibblemoe.quantize(torch.ones(512, 512))"
     assert peak_growth(setup, f"quantize_checkpoint({str(source)!r}, {str(tmp_path / 'out')!r})") < 24 * 2**20
+
+
+def test_f4_and_unscaled_fp8_are_copied_as_they_are(tmp_path):
+    codes = torch.arange(48, dtype=torch.uint8).view(3, 16)
+    others = {"codebook.weight": codes.view(torch.float4_e2m1fn_x2), "cast.weight": codes.view(torch.float8_e5m2)}
+    quantize_checkpoint(plain_source(tmp_path / "source", extra=others), tmp_path / "out")
+    tensors = tensors_of(tmp_path / "out")
+    for name, tensor in others.items():
+        assert tensors[name].dtype == tensor.dtype
+        assert torch.equal(tensors[name].view(torch.uint8), codes)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.float8_e5m2])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_a_copied_weight_that_is_not_finite_is_named(dtype, value, tmp_path, monkeypatch):
+    monkeypatch.setattr(steps, "_COPY_BYTES", 16)
+    source = plain_source(tmp_path / "source", extra={"model.norm.weight": torch.tensor([1] * 40 + [value]).to(dtype)})
+    with pytest.raises(nm.CheckpointError, match=r"model\.norm\.weight: holds NaN or inf"):
+        quantize_checkpoint(source, tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+@pytest.mark.parametrize("at_the_end", [False, True])
+def test_a_source_shard_that_is_saved_again_meanwhile_is_named(at_the_end, tmp_path):
+    shard = plain_source(tmp_path / "source", shards=2) / "model-00002-of-00002.safetensors"
+
+    def save_again(done, total):
+        if (done == total) == at_the_end:
+            save_file({name: each.clone() for name, each in load_file(shard).items()}, shard, {"note": "x" * 99})
+
+    with pytest.raises(nm.CheckpointError, match=f"{shard.name}.*changed"):
+        quantize_checkpoint(shard.parent, tmp_path / "out", progress=save_again)
+    assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+@dialects
+@pytest.mark.parametrize(
+    ("model_type", "inner_key", "fused", "block", "router"),
+    [
+        ("minimax_m2", "intermediate_size", False, "block_sparse_moe", "gate"),
+        ("minimax_m2", "intermediate_size", True, "mlp", "gate"),
+        ("phimoe", "intermediate_size", True, "mlp", "router"),
+        ("lfm2_moe", "moe_intermediate_size", True, "feed_forward", "gate"),
+    ],
+)
+def test_numbered_projections_stay_or_come_back(dialect, model_type, inner_key, fused, block, router, tmp_path):
+    stacks, prefix = random_stacks(), f"{LAYER}.{block}"
+    tensors = per_expert(stacks, lambda w: {"weight": w}, prefix, NUMBERED)
+    if fused:
+        joined = torch.cat([stacks["gate"], stacks["up"]], 1)
+        tensors = {f"{prefix}.experts.gate_up_proj": joined, f"{prefix}.experts.down_proj": stacks["down"]}
+    tensors[f"{prefix}.{router}.weight"] = torch.ones(3, 64)
+    source = write(tmp_path / "source", tensors, config_for(stacks, model_type, inner_key))
+    quantize_checkpoint(source, tmp_path / "out", dialect=dialect)
+    published = prefix.replace(".mlp", ".block_sparse_moe")
+    modules = {f"{published}.experts.{expert}.w{number}" for expert in range(3) for number in (1, 2, 3)}
+    assert {name.rpartition(".")[0] for name in tensors_of(tmp_path / "out")} == {*modules, f"{published}.gate"}
+    assert_computes(nm.load_experts(tmp_path / "out", 0), rounded_together(stacks, "nvfp4"))
+
+
+def test_mistrals_own_layout_stays_its_own(tmp_path):
+    stacks = random_stacks()
+    tensors = per_expert(stacks, lambda w: {"weight": w}, "layers.0", NUMBERED)
+    (source := tmp_path / "source").mkdir()
+    save_file({name: each.clone() for name, each in tensors.items()}, source / "consolidated.safetensors")
+    params = {"dim": 64, "n_layers": 1, "moe": {"num_experts": 3, "num_experts_per_tok": 2, "expert_hidden_dim": 32}}
+    (source / "params.json").write_text(json.dumps(params))
+    quantize_checkpoint(source, out := tmp_path / "out", dialect="compressed-tensors")
+    assert {path.name for path in out.iterdir()} == {"params.json", "consolidated.safetensors"}
+    assert json.loads((out / "params.json").read_text()).items() > params.items()
+    assert_computes(nm.load_experts(out, 0), rounded_together(stacks, "nvfp4"))

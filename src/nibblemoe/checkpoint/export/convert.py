@@ -14,7 +14,7 @@ import torch
 
 from nibblemoe.checkpoint.declare import QUANT_CONFIG, Json
 from nibblemoe.checkpoint.errors import CheckpointError
-from nibblemoe.checkpoint.export.engines import vllm_refusal
+from nibblemoe.checkpoint.export.engines import declaration, vllm_refusal
 from nibblemoe.checkpoint.export.plan import ATTENTION, SHARED_EXPERTS, Recipe, already_quantized, make_plan
 from nibblemoe.checkpoint.export.steps import Pieces, Step
 from nibblemoe.checkpoint.io import Folder, open_source, open_tensors
@@ -62,10 +62,12 @@ def quantize_checkpoint(
     device: torch.device | str = "cpu",
     revision: str | None = None,
     progress: Callable[[int, int], object] = lambda done, total: None,
+    warn: Callable[[str], object] = _log.warning,
 ) -> Summary:
     """Write `checkpoint` to the new folder `destination`, with its routed experts, and more if asked, in FP4.
 
-    `progress` hears how many bytes are written, and of how many.
+    `progress` hears how many bytes are written, and of how many. `warn` hears, before any is, if vLLM would
+    refuse the result.
 
     Raises:
         CheckpointError: The source is damaged, changes meanwhile, is already FP4, or has no routed experts.
@@ -87,9 +89,9 @@ def quantize_checkpoint(
     config.describe()  # an unknown family is refused before any shard is fetched
     companions, files = _companions(source, bool(declared.method)), open_tensors(source)
     plan = make_plan(files, config, recipe)
-    settings, own_files = plan.scheme.declare(plan.entries, plan.kept)
-    if refusal := vllm_refusal(plan.scheme, config.model_type, plan.entries):
-        _log.warning(refusal)
+    settings, own_files = declaration(plan.scheme, config.model_type, plan.entries, plan.kept)
+    if refusal := vllm_refusal(settings, str(config.top.get("model_type")), plan.fused):
+        warn(refusal)
 
     stem = "consolidated" if source.config_file == PARAMS else "model"
     shards = _shards(plan.steps, stem)

@@ -48,6 +48,7 @@ class Plan:
     scheme: Fp4Scheme
     steps: list[Step] = field(default_factory=list)
     experts: list[str] = field(default_factory=list)  # the modules that hold routed experts
+    fused: bool = False  # some of them are written as stacks
     dense: dict[str, list[str]] = field(default_factory=dict)  # the other FP4 modules, by kind
     fp8: dict[str, Json] = field(default_factory=dict)  # the modules that stay FP8, with their entries
     ragged: list[str] = field(default_factory=list)  # modules asked for, and kept since they are not in whole blocks
@@ -74,6 +75,7 @@ def make_plan(files: TensorTable, config: ModelConfig, recipe: Recipe) -> Plan:
     for layout in layouts:
         plan.experts.append(layout.container)
         if layout.fused and recipe.dialect == MODELOPT and family.stays_fused:
+            plan.fused = True
             plan.steps += _stacked_experts(layout, plan.scheme, recipe)
         else:
             plan.steps += _separate_experts(layout, projection_names(layout, config.model_type), plan.scheme, recipe)

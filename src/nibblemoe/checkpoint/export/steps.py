@@ -14,7 +14,7 @@ from nibblemoe.checkpoint.export.fp8 import fp8_entry, fp8_scales
 from nibblemoe.checkpoint.io.shard import Slot
 from nibblemoe.checkpoint.io.tensors import DTYPES, Entry
 from nibblemoe.checkpoint.read import StoredMatrix, check_finite
-from nibblemoe.checkpoint.schemes import BIAS, FLOATS, Fp4Scheme, Shape, Tensors
+from nibblemoe.checkpoint.schemes import BIAS, FLOATS, UNQUANTIZED, Fp4Scheme, Shape, Tensors
 from nibblemoe.formats.fp8 import Fp8Matrix
 from nibblemoe.quantization.weights import largest_weights, quantize_under
 
@@ -129,11 +129,12 @@ def _encoded(matrices: list[StoredMatrix], scheme: Fp4Scheme, method: str, devic
 
 
 def _values(matrix: StoredMatrix, device: torch.device) -> torch.Tensor:
+    """Not yet known to be finite. FP8 is expanded where it is rounded, so that a quarter of the bytes travel."""
+    if matrix.scheme is UNQUANTIZED:
+        return matrix.read_field(UNQUANTIZED.weight).to(device).contiguous()
     weight = matrix.decoded()
-    if isinstance(weight, Fp8Matrix):  # expanded where it is rounded, so that a quarter of the bytes travel
-        weight = Fp8Matrix(weight.codes.to(device), weight.scales.to(device), weight.block).dequantize()
-    assert isinstance(weight, torch.Tensor)
-    return weight.to(device).contiguous()
+    assert isinstance(weight, Fp8Matrix)
+    return Fp8Matrix(weight.codes.to(device), weight.scales.to(device), weight.block).dequantize().contiguous()
 
 
 def _largest(matrix: StoredMatrix, device: torch.device) -> torch.Tensor:

@@ -16,7 +16,7 @@ from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from nibblemoe.checkpoint.declare import Json
-from nibblemoe.checkpoint.export.engines import as_published, projection_names, renames_block, vllm_refusal
+from nibblemoe.checkpoint.export.engines import as_published, declaration, projection_names, renames_block, vllm_refusal
 from nibblemoe.checkpoint.export.fields import (
     fp4_apart,
     fp4_fields,
@@ -107,6 +107,10 @@ class PackedWeights(HfQuantizer):
         saved = _Contents(
             plain, [name.removesuffix(".weight") for name, each in plain.items() if _is_matrix(name, each)]
         )
+        heads = (
+            name.removesuffix(".weight") for name in model.all_tied_weights_keys if name.endswith("lm_head.weight")
+        )
+        saved.kept += set(map(self._saved_name, heads)).difference(saved.kept)  # in no file, and yet to be declared
         for path, module in model.named_modules():
             if isinstance(module, RoutedExperts):
                 self._add_experts(saved, path, module.packed, FAMILIES.get(model_type.removesuffix("_text"), Family()))
@@ -128,9 +132,9 @@ class PackedWeights(HfQuantizer):
                 "gate and up are saved with their own global scales. load_model reads that exactly, but some engines "
                 "use one for both; `nibblemoe quantize` writes checkpoints for those"
             )
-        if refusal := vllm_refusal(saved.scheme, model_type, saved.entries):
+        model.config.quantization_config, _ = declaration(saved.scheme, model_type, saved.entries, saved.kept)
+        if refusal := vllm_refusal(model.config.quantization_config, model.config.model_type, fused=False):
             _log.warning(refusal)
-        model.config.quantization_config, _ = saved.scheme.declare(saved.entries, saved.kept)
         return saved.tensors, {}
 
     def _add_experts(self, saved: _Contents, path: str, experts: nn.Module, family: Family) -> None:

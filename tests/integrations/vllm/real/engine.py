@@ -36,8 +36,10 @@ _MODULES = {
     "GptOssForCausalLM": "gpt_oss",
     "GraniteMoeForCausalLM": "granitemoe",
     "Llama4ForCausalLM": "llama4",
+    "MiniMaxM2ForCausalLM": "minimax_m2",
     "MixtralForCausalLM": "mixtral",
     "NemotronHForCausalLM": "nemotron_h",
+    "PhiMoEForCausalLM": "phimoe",
     "Qwen3MoeForCausalLM": "qwen3_moe",
 }
 
