@@ -17,7 +17,7 @@ from nibblemoe.checkpoint.errors import CheckpointError
 from nibblemoe.checkpoint.export.engines import declaration, vllm_refusal
 from nibblemoe.checkpoint.export.plan import ATTENTION, SHARED_EXPERTS, Recipe, already_quantized, make_plan
 from nibblemoe.checkpoint.export.steps import Pieces, Step
-from nibblemoe.checkpoint.io import Folder, open_source, open_tensors
+from nibblemoe.checkpoint.io import Folder, is_gguf, open_source, open_tensors
 from nibblemoe.checkpoint.io.folder import check_absent, new_folder
 from nibblemoe.checkpoint.io.shard import write_shard
 from nibblemoe.checkpoint.io.source import PARAMS, OpenedFile
@@ -79,10 +79,12 @@ def quantize_checkpoint(
     dense = [ATTENTION] * attention + [SHARED_EXPERTS] * shared_experts
     recipe, path = Recipe(format_named(format), dialect, method, dense), Path(destination).expanduser()
     check_absent(path)
+    if is_gguf(checkpoint):
+        raise CheckpointError(f"{checkpoint}: is a GGUF file; give the safetensors checkpoint")
     source = open_source(checkpoint, revision)
     config = ModelConfig(source)
     declared = config.quantization
-    if declared.refusal or declared.method in (MLX, "gguf"):
+    if declared.refusal or declared.method == MLX:
         raise CheckpointError(f"{source.name}: {already_quantized(declared.method)}")
     if path.resolve().is_relative_to(source.root.resolve()):
         raise ValueError(f"{path}: lies inside the source, which is never changed; give a folder outside it")
