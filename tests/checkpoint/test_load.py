@@ -9,7 +9,6 @@ from safetensors.torch import load_file
 
 import nibblemoe as nm
 from nibblemoe.checkpoint.io.safetensors import _Entry
-from nibblemoe.checkpoint.models.families import FAMILIES
 from tests.checkpoint.builders import (
     ENCODINGS,
     MODELS,
@@ -33,9 +32,8 @@ MODEL_NAMES = sorted(path.name for path in MODELS.iterdir())
 RECORDED = json.loads(record_families.RECORD.read_text())
 
 
-def test_the_fixtures_cover_twelve_exports_and_every_family():
+def test_the_fixtures_cover_twelve_exports():
     assert len(MODEL_NAMES) == 12
-    assert RECORDED.keys() <= FAMILIES.keys()
 
 
 @pytest.mark.parametrize("model", MODEL_NAMES)
@@ -56,7 +54,9 @@ def test_exported_checkpoints_in_bfloat16(model, device):
 def test_families_compute_what_transformers_does(model_type, tmp_path):
     record = RECORDED[model_type]
     write(tmp_path, record_families.patterned(record["shapes"]), record["config"])
-    y = nm.load_experts(tmp_path, record["layer"], quantize="mxfp4")(*record_families.probe())
+    y = nm.load_experts(tmp_path, record["layer"], quantize="mxfp4")(
+        *record_families.probe(record["config"]["hidden_size"])
+    )
     assert row_error(y[0, :8], torch.tensor(record["y"])) < 1e-5
 
 

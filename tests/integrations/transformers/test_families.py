@@ -7,18 +7,19 @@ import re
 
 import pytest
 import torch
+import transformers
 
 import nibblemoe as nm
 from nibblemoe.checkpoint.export import quantize_checkpoint
-from nibblemoe.checkpoint.io import open_source
-from nibblemoe.checkpoint.models.config import ModelConfig
 from nibblemoe.integrations.transformers.decode import stream_tokens
 from nibblemoe.integrations.transformers.linears import Fp8Linear
 from tests.checkpoint.builders import ENCODINGS, write
+from tests.fixtures.record_families import NORMED, RECORD
 from tests.integrations.transformers.builders import TOKENS, assert_close, families, logits, small_model, tensors_of
 
 # Each is unlike the fixtures in some way: native names, a wrapper with fused experts, converted dense weights.
 FEW = ["deepseek_v4", "qwen3_vl_moe", "minimax_m3_vl"]
+FAULTY = ["hy_v4", "inkling"]
 CHOSEN = families() if os.environ.get("NIBBLEMOE_FAMILIES") == "all" else FEW
 
 
@@ -26,6 +27,8 @@ CHOSEN = families() if os.environ.get("NIBBLEMOE_FAMILIES") == "all" else FEW
 def original(request, tmp_path_factory):
     model, folder = small_model(request.param), tmp_path_factory.mktemp(request.param)
     model.save_pretrained(folder)
+    if request.param in FAULTY and transformers.__version__.startswith("5.17."):
+        pytest.skip("is refused, since this transformers computes it wrongly")
     return folder, logits(model)
 
 
@@ -46,7 +49,7 @@ def test_it_gives_transformers_logits_and_they_depend_on_the_experts(original, m
 
 def test_it_agrees_with_the_table_and_is_saved_and_loaded_again_in_bfloat16(original, tmp_path, caplog):
     model = nm.load_model(original[0], quantize="nvfp4")
-    assert "load_experts" not in caplog.text
+    assert "transformers' " not in caplog.text
     model.save_pretrained(tmp_path)
     again = nm.load_model(tmp_path)
     assert not again.skipped_tensors
@@ -55,10 +58,6 @@ def test_it_agrees_with_the_table_and_is_saved_and_loaded_again_in_bfloat16(orig
 
 @pytest.mark.parametrize("dialect", ["modelopt", "compressed-tensors"])
 def test_it_loads_with_quantised_attention_and_shared_experts(original, dialect, tmp_path):
-    try:
-        ModelConfig(open_source(original[0])).describe()
-    except nm.CheckpointError:
-        pytest.skip("the writer does not know this family")
     quantize_checkpoint(original[0], tmp_path / "fp4", "mxfp4", dialect=dialect, attention=True, shared_experts=True)
     model = nm.load_model(tmp_path / "fp4", dtype=torch.float32)
     assert_close(logits(model), original[1])
@@ -73,6 +72,18 @@ def test_its_stream_is_what_generate_gives(model, traced_graphs):
         return
     expected = model.generate(TOKENS[:1, :5], max_new_tokens=10, do_sample=False, eos_token_id=None)[0, 5:]
     assert list(stream_tokens(model, TOKENS[0, :5].tolist(), max_new_tokens=10, stop=[])) == expected.tolist()
+
+
+def test_the_table_is_checked_against_a_record_of_every_family():
+    """A family that this transformers has added needs an entry in the table, and a new record."""
+    assert set(families()) <= json.loads(RECORD.read_text()).keys() | NORMED
+
+
+@pytest.mark.parametrize("family", sorted(NORMED & set(families())))
+def test_experts_that_end_in_a_norm_are_not_given_without_it(family, tmp_path):
+    small_model(family).save_pretrained(tmp_path)
+    with pytest.raises(nm.CheckpointError, match="norm"):
+        nm.load_experts(tmp_path, 3, quantize="mxfp4")
 
 
 @pytest.mark.parametrize("converted", [False, True])

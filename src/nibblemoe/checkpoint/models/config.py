@@ -20,6 +20,7 @@ from nibblemoe.checkpoint.models.values import Claim, Settings, size, word
 from nibblemoe.checkpoint.schemes import Quantization
 
 _COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+_SETTLED_BY_TENSORS = (*_COUNT_KEYS, "hidden_size", "intermediate_size", "moe_intermediate_size")
 _TOP_K_KEYS = "num_experts_per_tok num_experts_per_token experts_per_token top_k_experts moe_top_k moe_topk moe_k"
 _log = logging.getLogger("nibblemoe")
 
@@ -64,7 +65,7 @@ class ModelConfig:
         self.where = source.where(self.file)
         if (top := source.read_json(self.file)) is None:
             raise CheckpointError(f"{self.where}: is missing; it says which function the experts compute")
-        check_limits(top, self.where, but=_COUNT_KEYS)  # which the tensors settle at once
+        check_limits(top, self.where, but=_SETTLED_BY_TENSORS)
         *self._wrappers, text = nested(top, self.where)
         self.top, self.text = top, translated(text, self.where)
         self.model_type = _model_type([self.text, *reversed(self._wrappers)])

@@ -77,6 +77,7 @@ _MODEL_TYPES = {
     Family(activation_key=None, limit_key="swiglu_limits", clamps_after=True): "step3p5 step3p7 step5 step5_vl",
     _INKLING2: "inkling2 inkling2_loop inkling2_model",
     Family(activation_key=None): "lfm2_moe",
+    Family(activation_key=None, activation=Activation("geglu_plus_one", None, None)): "moondream3",
     Family(activation_key="hidden_activation", activation=_GELU_TANH): "diffusion_gemma gemma4",
     _NEMOTRON: "nemotron4 nemotron_h nemotron_h_puzzle",
     Family(activation_key=None, activation=_RELU2, gated=False, transposed=True, normed=True): "ergo",

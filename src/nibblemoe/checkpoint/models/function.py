@@ -10,6 +10,7 @@ from nibblemoe.checkpoint.models.values import Settings, of_layer, word
 from nibblemoe.formats.activation import ACTIVATIONS, SPELLINGS, Activation
 
 _SITU_KEYS = "activation_situ_linear_beta", "activation_situ_beta"  # its limit and its alpha
+_CAP_KEY = "activation_clamp_value"  # of squared ReLU
 _ON_INPUT_KEYS = "moe_apply_router_weight_on_input", "apply_router_weight_on_input"
 _GATED_SPELLINGS = {"swiglu": "silu", "swigluoai": "swiglu_oai", "swiglustep": "swiglu_step"}
 
@@ -42,8 +43,10 @@ def read_function(settings: Settings, family: Family, layer: int | None, where: 
         limit_key, alpha_key = _SITU_KEYS
         if settings.get(alpha_key) is None:
             raise CheckpointError(f"{where}: {family.activation_key} is 'situ', which needs {alpha_key}")
-    elif settings.get(limit_key) is None and not family.clamps_after and "swiglu_limit" in settings:
-        limit_key = "swiglu_limit" if usual.name != "situ" else limit_key
+    elif name == "relu2" and not family.gated and settings.get(_CAP_KEY) is not None:
+        name, alpha_key = "relu2_capped", _CAP_KEY
+    elif limit_key not in settings and name != "situ" and not family.clamps_after:
+        limit_key = "swiglu_limit"
     limit = of_layer(settings, limit_key, layer, where) if limit_key in settings else usual.limit
     if limit is None or limit == 0:
         if usual.limit is not None and (layer is not None or not isinstance(settings[limit_key], list)):

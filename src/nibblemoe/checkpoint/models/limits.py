@@ -9,8 +9,9 @@ from nibblemoe.checkpoint.models.values import Settings
 MAX_DEPTH = 32  # of objects and lists within each other
 # The first pattern that matches a whole key gives its limit.
 _LIMITS = {
-    r"(?!max_window_)\w*layers?|depths?": 1024,
-    r"\w*(head_dim|head_size|rotary_dim|heads|labels|experts)": 65536,
+    r"(\w+_)?(num|n|encoder|decoder)_(\w+_)?layers|depths?|mamba_(expand|d_state)|spatial_merge_size": 1024,
+    r"\w*(head_dim|head_size|rotary_dim|heads|labels|experts)|block_size": 65536,
+    r"(moe_)?(hidden|intermediate)_size": 2**20,
 }
 
 

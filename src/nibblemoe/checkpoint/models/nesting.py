@@ -21,6 +21,9 @@ def nested(top: Settings, where: str) -> list[Settings]:
     for key in PARTS:
         if part := section(parts[-1], key, where):
             parts.append(part)
+    for part in parts:
+        if not isinstance(name := part.get("model_type"), str | None):
+            raise CheckpointError(f"{where}: model_type must be a string, got {name!r}")
     return parts
 
 

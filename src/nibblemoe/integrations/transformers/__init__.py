@@ -9,6 +9,7 @@ linears     the modules that take the place of quantised linear layers
 cpu_linear  a faster step for the other linear layers on the CPU
 placement   which device each module goes to
 load        fills the skeleton
+upgrade     state dicts of 0.1.0
 save        what `save_pretrained` writes
 _private    the names that transformers does not promise to keep
 decode      the decoders, and the choice among them; `step` is what a graph captures
@@ -63,7 +64,7 @@ def load_model(
         checkpoint: A folder with config.json and safetensors files, or a hub id such as "owner/name".
         device: Where the model will run; the CPU by default.
         dtype: Of activations and unquantised weights: bfloat16 or float16, or float32 on the CPU.
-        quantize: "nvfp4" or "mxfp4", to round 16-bit or float32 routed experts as they are read.
+        quantize: "nvfp4" or "mxfp4", to round FP8, 16-bit or float32 routed experts as they are read.
         method: How `quantize` chooses scales, as for `nibblemoe.quantize`.
         precision: As for `Fp4Experts`.
         batch_invariant: As for `Fp4Experts`.

@@ -18,6 +18,7 @@ from nibblemoe.integrations.transformers import _private
 from nibblemoe.integrations.transformers.corrections import correct_settings
 
 _GENERATION_CONFIG = "generation_config.json"
+_FLAGS = "return_dict", "output_hidden_states", "output_attentions"  # which transformers leaves unchecked
 
 
 def is_known(stored: ModelConfig) -> bool:
@@ -32,6 +33,9 @@ def read_config(stored: ModelConfig) -> PreTrainedConfig:
     fields = next(filter(_known_type, parts), None)
     if fields is None:
         _refuse_unknown(stored)
+    for key, value in (item for part in parts for item in part.items() if item[0] in _FLAGS):
+        if not isinstance(value, bool | None):
+            raise CheckpointError(f"{where}: {key} must be true or false, got {value!r}")
     with blaming(f"{where}: transformers refuses it", Exception):  # its validators' errors share no narrower base
         correct_settings(stored.model_type, parts[-1])
         config = transformers.CONFIG_MAPPING[known := _known_type(fields)].from_dict(fields | {"model_type": known})

@@ -1,8 +1,12 @@
-"""What older releases of transformers get wrong without a word, put right. Each does nothing under a later one."""
+"""What older releases of transformers get wrong without a word, put right or refused. A later one is left as it is."""
 
 from __future__ import annotations
 
-from transformers import PreTrainedModel
+import inspect
+
+import transformers
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from nibblemoe.checkpoint.errors import CheckpointError
 from nibblemoe.checkpoint.models.values import Settings
@@ -16,15 +20,27 @@ def correct_settings(model_type: str, text: Settings) -> None:
         if text.get("sliding_window_size") is not None:
             text["sliding_window"] = text["sliding_window_size"] + 1
         text.setdefault("sliding_window", 129)
-    elif model_type.startswith("inkling") and text.get("dense_intermediate_size") and "intermediate_size" in text:
-        text["moe_intermediate_size"] = text["intermediate_size"]
 
 
 def correct_model(model: PreTrainedModel, where: str) -> None:
     config = model.config.get_text_config()
     for module in model.modules():
-        name = type(module).__name__
-        if name == "NemotronHMamba2Mixer":  # 5.17 bounds its step by time_step_min instead
+        if type(module).__name__ == "NemotronHMamba2Mixer":  # 5.17 bounds its step by time_step_min instead
             module.time_step_limit = config.time_step_limit
-        elif name == "GraniteMoeHybridRMSNormGated" and config.mamba_n_groups > 1 and not hasattr(module, "group_size"):
-            raise CheckpointError(f"{where}: this transformers' norms ignore mamba_n_groups; install a later one")
+        elif fault := _fault(module, config):
+            raise CheckpointError(
+                f"{where}: transformers {transformers.__version__} gives wrong results for this {config.model_type}, "
+                f"since it {fault}; install a later release"
+            )
+
+
+def _fault(module: nn.Module, config: PreTrainedConfig) -> str | None:
+    """Told by the code, and not by the version."""
+    match type(module).__name__:
+        case "GraniteMoeHybridRMSNormGated" if config.mamba_n_groups > 1 and not hasattr(module, "group_size"):
+            return "ignores mamba_n_groups in a norm"
+        case "HYV4Attention" if not hasattr(inspect.getmodule(module), "apply_rotary_pos_emb_interleave"):
+            return "rotates halves of a head, and not pairs"
+        case "InklingModel" if hasattr(module.language_model, "embed_norm"):
+            return "normalises the embeddings twice"
+    return None

@@ -21,7 +21,7 @@ from nibblemoe.integrations.transformers.configs import is_known, read_config, r
 from nibblemoe.integrations.transformers.corrections import correct_model
 from nibblemoe.integrations.transformers.experts import find_experts, layer_index, probe, require_experts
 
-MAX_BUFFER = 2**26  # elements in a buffer that is computed from the config
+MAX_BUFFER = 2**26  # elements; transformers computes buffers from the config, even those that the files hold
 _CLASSES = {"qwen3_omni_moe_thinker": "Qwen3OmniMoeThinkerForConditionalGeneration"}
 _OTHER_MLP = re.compile(r"shared|\.(?:down_proj|w2|fc2)\.weight")
 _building = threading.Lock()
@@ -167,11 +167,12 @@ def _keep_in_float32(model: PreTrainedModel, dtype: torch.dtype) -> None:
 
 def _compute_buffers(model: PreTrainedModel, where: str) -> None:
     """transformers fills them in `initialize_weights`, which passes over the tensors that are marked as done."""
+    for name, buffer in model.named_buffers():
+        if buffer.numel() > MAX_BUFFER:
+            raise CheckpointError(f"{where}: makes {name} of {buffer.numel()} elements, and the limit is {MAX_BUFFER}")
     for tensor in model.state_dict(keep_vars=True).values():
         _private.mark_initialized(tensor)
     for name, buffer in list(model.named_non_persistent_buffers()):
-        if buffer.numel() > MAX_BUFFER:
-            raise CheckpointError(f"{where}: makes {name} of {buffer.numel()} elements, and the limit is {MAX_BUFFER}")
         owner, _, field = name.rpartition(".")
         setattr(model.get_submodule(owner), field, torch.empty(buffer.shape, dtype=buffer.dtype, device="cpu"))
     model.initialize_weights()
