@@ -169,10 +169,11 @@ def test_each_layer_is_read_in_its_own_format(tmp_path):
     write(tmp_path, tensors, config_for(stacks, quantization_config=settings))
     assert_computes(nm.load_experts(tmp_path, 0), weights)
     assert_computes(nm.load_experts(tmp_path, 1, quantize="nvfp4"), weights)
-    with pytest.raises(nm.CheckpointError, match=r"layer 1 has no FP4 experts.*BF16.*quantize="):
-        nm.load_experts(tmp_path, 1)
-    with pytest.raises(nm.CheckpointError, match=r"layer 2 has no FP4 experts.*FP8.*quantize="):
-        nm.load_experts(tmp_path, 2)
+    assert [nm.load_experts(tmp_path, layer).format for layer in (1, 2)] == ["bf16", "fp8"]
+    write(tmp_path, {name: each for name, each in tensors.items() if "layers.0" not in name}, config_for(stacks))
+    for layer, kind in (1, "BF16"), (2, "FP8"):
+        with pytest.raises(nm.CheckpointError, match=rf"layer {layer} has no FP4 experts.*{kind}.*quantize="):
+            nm.load_experts(tmp_path, layer)
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])

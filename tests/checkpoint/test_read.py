@@ -90,3 +90,21 @@ def test_fp8_experts_are_rounded_from_their_values(format, tmp_path):
     values = fp8_checkpoint(tmp_path, "block", "fused")
     rounded = {role: nm.quantize(stack.contiguous(), format) for role, stack in values.items()}
     assert_computes(nm.load_experts(tmp_path, 0, quantize=format), rounded)
+
+
+@pytest.mark.parametrize(("height", "whole_blocks"), [(1, True), (32, True), (128, False)])
+def test_stacked_fp8_rows_are_read_unless_a_block_spans_two_experts(height, whole_blocks, tmp_path):
+    generator, tensors, values = torch.Generator().manual_seed(0), {}, {}
+    for role, (rows, columns) in {"gate": (INNER, HIDDEN), "up": (INNER, HIDDEN), "down": (HIDDEN, INNER)}.items():
+        codes, exponents, values[role] = (
+            each[0] for each in fp8_stack(EXPERTS * rows, columns, (height, 32), generator)
+        )
+        tensors |= {f"{PREFIX}.{role}_proj.weight": codes, f"{PREFIX}.{role}_proj.weight_scale": 2.0**exponents}
+    config = {"model_type": "qwen3_moe", "hidden_size": HIDDEN, "moe_intermediate_size": INNER, "num_experts": EXPERTS}
+    write(tmp_path, tensors, config | {"quantization_config": {"quant_method": "fp8", "block_structure": [height, 32]}})
+    if whole_blocks:
+        for role, matrix in expert_matrices(layout_of(tmp_path), 1).items():
+            assert torch.equal(matrix.values(), values[role].chunk(EXPERTS)[1])
+    else:
+        with pytest.raises(nm.CheckpointError, match="weight_scale: shape must be"):
+            layout_of(tmp_path)

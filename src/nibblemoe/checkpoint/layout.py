@@ -11,7 +11,17 @@ from nibblemoe.checkpoint.errors import CheckpointError, likewise, listed
 from nibblemoe.checkpoint.io import CONFIG, Entry, TensorTable
 from nibblemoe.checkpoint.models.config import ExpertsConfig
 from nibblemoe.checkpoint.models.names import USUAL_PROJECTIONS, Name, names_by_layer, parse_name
-from nibblemoe.checkpoint.schemes import BIAS, FLOATS, UNQUANTIZED, Fields, Fp4Scheme, Quantization, Scheme, identify
+from nibblemoe.checkpoint.schemes import (
+    BIAS,
+    FLOATS,
+    UNQUANTIZED,
+    Fields,
+    Fp4Scheme,
+    Fp8Scheme,
+    Quantization,
+    Scheme,
+    identify,
+)
 from nibblemoe.formats import Format
 from nibblemoe.kernels.spec import MAX_TOP_K
 from nibblemoe.layers.checks import MAX_EXPERTS
@@ -262,14 +272,17 @@ def _unstacked(layer: StoredLayer, config: ExpertsConfig) -> StoredLayer | None:
     if not layer.fused or config.experts is None:
         return None
     count, projections = config.experts.value, Projections()
+    blocks = layer.scheme.blocks if isinstance(layer.scheme, Fp8Scheme) else ()
+    heights = {1, *(height for height, _ in blocks if height)}  # the rows of weights that a row of a field stands for
     for key, fields in layer.projections.items():
         shape = fields[layer.scheme.weight].shape
         if len(shape) != 2 + layer.scheme.blocked or shape[0] % count:
             return None
+        lengths = {shape[0] // height for height in heights if shape[0] // count % height == 0}
         projections[key] = fields | {
-            field: replace(entry, shape=(count, shape[0] // count, *entry.shape[1:]))
+            field: replace(entry, shape=(count, entry.shape[0] // count, *entry.shape[1:]))
             for field, entry in fields.items()
-            if entry.shape[:1] == shape[:1]
+            if entry.shape and entry.shape[0] in lengths
         }
     return replace(layer, projections=projections)
 
