@@ -12,7 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter, WeightTransform, dot_natural_key
 
-from nibblemoe.checkpoint.errors import blaming, likewise, listed
+from nibblemoe.checkpoint.errors import CheckpointError, blaming, likewise, listed
 from nibblemoe.checkpoint.io import CONFIG, Entry, TensorTable
 from nibblemoe.checkpoint.io.tensors import DTYPES
 from nibblemoe.checkpoint.layout import Layout, check_layer, find_layer, refuse_unknown
@@ -20,7 +20,7 @@ from nibblemoe.checkpoint.linear import dense_tensors
 from nibblemoe.checkpoint.models.config import ModelConfig
 from nibblemoe.checkpoint.models.names import names_by_layer
 from nibblemoe.checkpoint.read import StoredMatrix, expert_matrices
-from nibblemoe.checkpoint.schemes import BIAS, UNQUANTIZED
+from nibblemoe.checkpoint.schemes import BIAS, UNQUANTIZED, Fp8Scheme
 from nibblemoe.integrations.transformers.experts import layer_index, probe, require_experts
 from nibblemoe.integrations.transformers.naming import TOWER, Namer
 
@@ -62,6 +62,8 @@ class Inventory:
 
 
 def take_inventory(model: PreTrainedModel, files: TensorTable, config: ModelConfig) -> Inventory:
+    if not any("expert" in f"{path} {type(module).__name__}".lower() for path, module in model.named_modules()):
+        raise CheckpointError(f"{config.where}: the {type(model).__name__} that it describes has no routed experts")
     inventory, modules = Inventory(), require_experts(model, config.where)
     state = model.state_dict(keep_vars=True)
     namer = Namer(model, {name: tensor for name, tensor in state.items() if name.rpartition(".")[0] not in modules})
@@ -116,14 +118,28 @@ def _assign(inventory: Inventory, model: PreTrainedModel, namer: Namer, stored: 
             raise entry_of(source).error(f"the files hold {name} under two names; the other is {other}")
         else:
             check_fit(source, source.shape, namer.wanted[name])
-            path, _, leaf = name.rpartition(".")
-            # A subclass with a forward of its own, such as a router, needs a real weight.
-            plain = leaf == "weight" and type(model.get_submodule(path)).forward is nn.Linear.forward
-            if isinstance(source, StoredMatrix) and plain:
-                inventory.linears[path] = source
-            else:
-                inventory.tensors[name] = source
+            _place(inventory, model, name, source, namer.wanted)
     return unknown
+
+
+def _place(
+    inventory: Inventory, model: PreTrainedModel, name: str, source: Stored, wanted: dict[str, torch.Tensor]
+) -> None:
+    """A subclass with a forward of its own, such as a router, needs a real weight, as does a head tied to a table."""
+    path, _, leaf = name.rpartition(".")
+    forward = type(model.get_submodule(path)).forward if leaf == "weight" else None
+    if isinstance(source, StoredMatrix) and forward is nn.Linear.forward:
+        inventory.linears[path] = source
+    elif (
+        isinstance(source, StoredMatrix)
+        and isinstance(source.scheme, Fp8Scheme)
+        and forward is nn.Embedding.forward
+        and sum(tensor is wanted[name] for tensor in wanted.values()) == 1
+    ):
+        inventory.linears[path] = source
+        inventory.tables.add(path)
+    else:
+        inventory.tensors[name] = source
 
 
 def entry_of(source: Stored) -> Entry:
