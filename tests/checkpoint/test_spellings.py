@@ -20,6 +20,7 @@ from tests.checkpoint.builders import (
 )
 
 BLOCK = "model.layers.0.mlp"
+KIMI_BLOCK = "language_model.model.blocks.0.mlp"
 MLX = {"quantization": {"group_size": 32, "bits": 4, "mode": "mxfp4"}}
 
 
@@ -122,6 +123,7 @@ SPELLINGS = {
     "auto-round mxfp4": ("AutoRound", None, apart(ENCODINGS["ct_mxfp4"]), method("auto-round", data_type="mx_fp")),
     "auto-round nvfp4": ("AutoRound", "own", apart(ENCODINGS["ct_nvfp4"]), method("auto_round", data_type="nv_fp")),
     "mistral": ("compressed-tensors", "own", apart(ENCODINGS["ct_nvfp4"], prefix="layers.0", names=NUMBERED), {}),
+    "kimi blocks": ("ModelOpt", None, apart(ENCODINGS["modelopt_mxfp4"], prefix=KIMI_BLOCK), {}),
     "projection first": ("ModelOpt", "own", projection_first, method("modelopt")),
     "stacked rows": ("compressed-tensors", "one", stacked_rows, {}),
     "repacked": ("compressed-tensors", "own", repacked(("gate_up_proj", "down_proj"), False), {}),

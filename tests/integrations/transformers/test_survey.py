@@ -152,3 +152,12 @@ def test_it_says_when_only_the_experts_could_be_checked(lack, tmp_path, monkeypa
     cause = {"dense weights": "experts alone", "the model": "'mimo_v2' is not known", "transformers": "did not import"}
     assert cause[lack] in report["notes"][0]
     assert isinstance(nm.load_experts(tmp_path, 1), nm.Fp4Experts)
+
+
+def test_a_quantised_head_may_stand_for_the_embedding_that_it_is_tied_to(tmp_path):
+    with changed(MIXED, tmp_path) as (tensors, config):
+        head = nm.quantize(tensors.pop("model.embed_tokens.weight"), "mxfp4")
+        tensors |= {"lm_head.weight": head.codes, "lm_head.weight_scale": head.scales}
+        config["tie_word_embeddings"] = True
+    assert inspect(tmp_path)["problems"] == []
+    assert torch.equal(nm.load_model(tmp_path, dtype=torch.float32).model.embed_tokens.weight, head.dequantize())

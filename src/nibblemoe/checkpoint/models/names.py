@@ -8,7 +8,10 @@ from dataclasses import dataclass, replace
 
 # The roots are those of language models: draft ("mtp.") and vision layers are numbered apart, and are left out.
 _LAYER = re.compile(
-    r"(?:(?:(?:model|language_model|language|backbone|thinker|llm|encoder|decoder)\.)*layers|block)\.(?P<layer>\d{1,9})\."
+    r"(?:(?:(?:model|language_model|language|backbone|thinker|llm|encoder|decoder)\.)*layers"
+    r"|block"  # gpt-oss's original/
+    r"|language_model\.model\.blocks"  # Kimi-K2.5, as transformers saves it
+    r")\.(?P<layer>\d{1,9})\."
 )
 _ROUTER = re.compile(r"(?:\w+\.)?(?:gate|router)\.")
 _EXPERT_TENSOR = re.compile(

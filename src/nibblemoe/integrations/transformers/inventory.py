@@ -118,28 +118,30 @@ def _assign(inventory: Inventory, model: PreTrainedModel, namer: Namer, stored: 
             raise entry_of(source).error(f"the files hold {name} under two names; the other is {other}")
         else:
             check_fit(source, source.shape, namer.wanted[name])
-            _place(inventory, model, name, source, namer.wanted)
+            _place(inventory, model, name, source)
+    _expand_tied(inventory, namer.wanted)
     return unknown
 
 
-def _place(
-    inventory: Inventory, model: PreTrainedModel, name: str, source: Stored, wanted: dict[str, torch.Tensor]
-) -> None:
-    """A subclass with a forward of its own, such as a router, needs a real weight, as does a head tied to a table."""
+def _place(inventory: Inventory, model: PreTrainedModel, name: str, source: Stored) -> None:
+    """A subclass with a forward of its own, such as a router, needs a real weight."""
     path, _, leaf = name.rpartition(".")
     forward = type(model.get_submodule(path)).forward if leaf == "weight" else None
-    if isinstance(source, StoredMatrix) and forward is nn.Linear.forward:
+    table = forward is nn.Embedding.forward and isinstance(getattr(source, "scheme", None), Fp8Scheme)
+    if isinstance(source, StoredMatrix) and (table or forward is nn.Linear.forward):
         inventory.linears[path] = source
-    elif (
-        isinstance(source, StoredMatrix)
-        and isinstance(source.scheme, Fp8Scheme)
-        and forward is nn.Embedding.forward
-        and sum(tensor is wanted[name] for tensor in wanted.values()) == 1
-    ):
-        inventory.linears[path] = source
-        inventory.tables.add(path)
+        inventory.tables |= {path} if table else set()
     else:
         inventory.tensors[name] = source
+
+
+def _expand_tied(inventory: Inventory, wanted: dict[str, torch.Tensor]) -> None:
+    """A quantised weight is dequantised if it is stored once for several modules."""
+    found = {*inventory.tensors, *inventory.conversions, *(f"{path}.weight" for path in inventory.linears)}
+    absent = {id(tensor) for name, tensor in wanted.items() if name not in found}
+    for path in [path for path in inventory.linears if id(wanted[f"{path}.weight"]) in absent]:
+        inventory.tensors[f"{path}.weight"] = inventory.linears.pop(path)
+        inventory.tables.discard(path)
 
 
 def entry_of(source: Stored) -> Entry:
