@@ -85,7 +85,8 @@ class ModelConfig:
         where, settings = self.where, layer_settings(self.text, layer, self.where)
         if (usual := self.family) is None:
             probe = probe or self._probes.get(layer) or next(iter(self._probes.values()))
-            family = probe.family
+            family = probe.family  # which cannot show a weight that is applied outside the module
+            refuse_unheeded({key: value for key, value in settings.items() if "_on_input" in key}, family, where)
         else:
             family = read_function(settings, usual, layer, where)
         for wrapper in self._wrappers:  # a bare activation there is a tower's
