@@ -90,6 +90,14 @@ def test_a_table_in_pieces_is_copied(tmp_path):
     torch.testing.assert_close({name: tensors[name] for name in table}, table, rtol=0, atol=0)
 
 
+def test_a_draft_layers_fused_experts_are_copied_with_a_warning(tmp_path):
+    name, warnings = "mtp.layers.0.mlp.experts.down_proj", []
+    extra = {name: torch.ones(2, 8, 8).to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.ones(2, 1, 1)}
+    quantize_checkpoint(fp8_source(tmp_path / "fp8", extra=extra)[0], tmp_path / "out", warn=warnings.append)
+    assert tensors_of(tmp_path / "out").keys() >= extra.keys()
+    assert [warning.partition(":")[0] for warning in warnings] == [name]
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [

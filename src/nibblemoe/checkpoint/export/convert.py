@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from nibblemoe.checkpoint.declare import QUANT_CONFIG, Json
-from nibblemoe.checkpoint.errors import CheckpointError
+from nibblemoe.checkpoint.errors import CheckpointError, listed
 from nibblemoe.checkpoint.export.engines import declaration, vllm_refusal
 from nibblemoe.checkpoint.export.plan import ATTENTION, SHARED_EXPERTS, Recipe, already_quantized, make_plan
 from nibblemoe.checkpoint.export.steps import Pieces, Step
@@ -66,8 +66,8 @@ def quantize_checkpoint(
 ) -> Summary:
     """Write `checkpoint` to the new folder `destination`, with its routed experts, and more if asked, in FP4.
 
-    `progress` hears how many bytes are written, and of how many. `warn` hears, before any is, if vLLM would
-    refuse the result.
+    `progress` hears how many bytes are written, and of how many. `warn` hears, before any is, what other
+    engines would refuse or misread.
 
     Raises:
         CheckpointError: The source is damaged, changes meanwhile, is already FP4, or has no routed experts.
@@ -94,6 +94,8 @@ def quantize_checkpoint(
     settings, own_files = declaration(plan.scheme, config.model_type, plan.entries, plan.kept)
     if refusal := vllm_refusal(settings, str(config.top.get("model_type")), plan.fused):
         warn(refusal)
+    if plan.undeclared:
+        warn(f"{listed(plan.undeclared)}: copied in FP8 but not declared so; other engines should not run these parts")
 
     stem = "consolidated" if source.config_file == PARAMS else "model"
     shards = _shards(plan.steps, stem)

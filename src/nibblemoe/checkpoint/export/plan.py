@@ -52,6 +52,7 @@ class Plan:
     dense: dict[str, list[str]] = field(default_factory=dict)  # the other FP4 modules, by kind
     fp8: dict[str, Json] = field(default_factory=dict)  # the modules that stay FP8, with their entries
     ragged: list[str] = field(default_factory=list)  # modules asked for, and kept since they are not in whole blocks
+    undeclared: list[str] = field(default_factory=list)  # stacks of FP8 that are copied, and that no dialect can list
     kept: set[str] = field(default_factory=set)  # all the modules whose matrices are only copied
 
     @property
@@ -97,6 +98,7 @@ def make_plan(files: TensorTable, config: ModelConfig, recipe: Recipe) -> Plan:
         for entry in matrix.fields.values():
             del left[entry.name]
     plan.steps += map(copy, left.values())
+    plan.undeclared = [name for name, each in left.items() if each.dtype == "F8_E4M3" and len(each.shape) > 2]
     plan.kept = _kept_modules(left.values(), plan.fp8) - set(plan.experts)
     if any(renames_block(layout, config.model_type) for layout in layouts):
         plan.rename(as_published)
@@ -106,10 +108,11 @@ def make_plan(files: TensorTable, config: ModelConfig, recipe: Recipe) -> Plan:
 def _layouts(files: TensorTable, config: ModelConfig, format: Format) -> list[Layout]:
     layouts = []
     for index, names in names_by_layer(files.file_of).items():
-        layer = find_layer(files, index, names, config.quantization)
+        described = config.describe(layer=index)
+        layer = find_layer(files, index, described.for_text(names), config.quantization)
         if isinstance(layer.scheme, Fp4Scheme):
             raise layer.sample.error(already_quantized(layer.scheme))
-        layouts.append(check_layer(layer, config.describe(layer=index)))
+        layouts.append(check_layer(layer, described))
         layouts[-1].fp4_format(format)
     if not layouts:
         raise files.error("no layer has routed experts")
