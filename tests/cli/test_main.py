@@ -1,3 +1,4 @@
+import io
 import os
 import subprocess
 import sys
@@ -72,3 +73,11 @@ def test_a_bug_keeps_its_traceback(monkeypatch):
     monkeypatch.setattr(bench, "DEFAULT_TOKENS", {})
     with pytest.raises(KeyError):
         main(["bench"])
+
+
+def test_what_the_locale_cannot_write_is_escaped(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), encoding="ascii"))
+    monkeypatch.setattr(nibblemoe.cli, "app", lambda *_, **__: print("café", flush=True))
+    with pytest.raises(SystemExit):
+        main([])
+    assert written.getvalue() == b"caf\\xe9\n"

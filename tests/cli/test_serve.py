@@ -100,6 +100,8 @@ def test_the_settings_are_obeyed(server, tiny, how):
     assert how(server, [{"type": "text", "text": "w1 w2"}], temperature=1e-300, n=1, user="u") == (text, "length")
     assert how(server, "w1", logit_bias={"1": 100}) == ("", "stop")
     assert how(server, "w1", logit_bias={"9": 100}, max_completion_tokens=2) == ("w3 w3", "length")
+    as_developer, as_system = ([{"role": role, "content": "w1"}] for role in ("developer", "system"))
+    assert how(server, "", messages=as_developer) == how(server, "", messages=as_system)
     first, again, other = (how(server, "w1", temperature=2, seed=seed) for seed in (1, 1, 2))
     assert first == again != other
 
@@ -133,6 +135,7 @@ def test_a_client_that_hangs_up_frees_its_slot(server):
         ({"temperature": -1}, "temperature"),
         ({"top_p": 2}, "top_p"),
         ({"stop": [""]}, "stop"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "takes no tools"),
         ({"n": 2}, "n: "),
         ({"logit_bias": {"96": 1}}, "end at 95"),
         ({"response_format": {"type": "json_object"}}, "response_format"),

@@ -1,5 +1,6 @@
 """The `nibblemoe` command. Its modules parse and print, and nothing else in the package imports them."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -49,6 +50,8 @@ def _frame(
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Exit with 0, with 2 for a usage error, or with 1 for any other failure."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the locale cannot
     try:
         status = app(arguments, prog_name="nibblemoe", standalone_mode=False)
     except typer.Abort:

@@ -4,6 +4,7 @@ import io
 from collections.abc import Callable
 from typing import Any
 
+_ROLES = ("system", "user", "assistant", "tool")
 _FIRST_READ = 2**16  # characters
 
 
@@ -11,6 +12,15 @@ def chat_text(tokenizer: Any, messages: list[dict[str, Any]], /, **variables: An
     """The messages, each a role and its content, up to where the model's answer starts."""
     from jinja2 import TemplateError
 
+    # A template passes over what it does not know, without a word.
+    template = str(tokenizer.chat_template)
+    if "developer" not in template:  # OpenAI's later name for a system message
+        messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+    for role in (message["role"] for message in messages):
+        if role not in _ROLES and f"'{role}'" not in template.replace('"', "'"):
+            raise ValueError(f"the chat template knows no role {role!r}; the usual ones are {', '.join(_ROLES)}")
+    if variables.get("tools") and "tools" not in template:
+        raise ValueError("the chat template takes no tools")
     try:
         return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **variables)
     except (TemplateError, TypeError) as error:
