@@ -29,6 +29,8 @@ from nibblemoe.layers.share import ShardArgument, Share
 from nibblemoe.layers.unpacked import Matrix, narrow_matrices
 from nibblemoe.quantization.weights import check_method
 
+DENSE_FORMATS = ("fp8", "nvfp4")
+
 
 @overload
 def load_experts(
@@ -121,19 +123,29 @@ class LoadOptions:
     precision: str
     batch_invariant: bool
     share: Share | None
+    dense: str | None = None  # what `load_model` rounds the other linear layers to
 
     @staticmethod
     def checked(
-        *, quantize: str | None, method: str, precision: str, batch_invariant: bool, shard: ShardArgument | None
+        *,
+        quantize: str | None,
+        method: str,
+        precision: str,
+        batch_invariant: bool,
+        shard: ShardArgument | None,
+        dense: str | None = None,
     ) -> LoadOptions:
         """Refuses a bad value before any file is opened."""
         try:
             format = None if quantize is None else format_named(quantize)
         except ValueError as error:
             raise ValueError(f"quantize names a format, and {error}") from None
+        if dense is not None and dense not in DENSE_FORMATS:
+            raise ValueError(f"dense must be {' or '.join(map(repr, DENSE_FORMATS))}, or None, got {dense!r}")
         check_method(method)
         check_options(precision, {"batch_invariant": batch_invariant})
-        return LoadOptions(format, method, precision, batch_invariant, None if shard is None else Share.parse(shard))
+        share = None if shard is None else Share.parse(shard)
+        return LoadOptions(format, method, precision, batch_invariant, share, dense)
 
 
 def holds_fp4(source: Folder, settings: Quantization) -> bool:

@@ -51,7 +51,7 @@ def quantize(w: torch.Tensor, format: str = "nvfp4", *, method: str = "nearest")
 def largest_weights(w: torch.Tensor) -> torch.Tensor:
     """The largest magnitude in each matrix of `w` [..., N, K], as float32 [...]."""
     largest = w.new_zeros(w.shape[:-2], dtype=torch.float32)
-    for piece in _pieces(w.shape, _piece_size(w)):
+    for piece in _pieces(w.shape, piece_size(w)):
         matrices = piece[:-2]
         largest[matrices] = largest[matrices].maximum(w[piece].float().abs().amax((-2, -1)))
     return largest
@@ -67,7 +67,7 @@ def quantize_under(w: torch.Tensor, largest: torch.Tensor, spec: Format, method:
     if spec is NVFP4:
         global_scale = one_if_zero(largest / largest.new_tensor(CODE_MAX * E4M3_MAX))
     importance = _importance(w).unflatten(-1, blocks.shape[-2:]) if method == "search" else None
-    for piece in _pieces(scales.shape, _piece_size(w) // spec.block):
+    for piece in _pieces(scales.shape, piece_size(w) // spec.block):
         values = blocks[piece].float()
         block_max, matrix_scale = values.abs().amax(-1), global_scale[piece[:-2]][..., None, None]
         block_scale = e4m3_scales(block_max, matrix_scale) if spec is NVFP4 else e8m0_scales(block_max)
@@ -88,12 +88,12 @@ def check_method(method: str) -> None:
 def _importance(w: torch.Tensor) -> torch.Tensor:
     """How much the search minds an error in each column [..., K]."""
     peaks = w.new_zeros((*w.shape[:-2], w.shape[-1]), dtype=torch.float32)
-    for rows in _pieces(w.shape[:-1], _piece_size(w) // w.shape[-1]) if w.numel() else ():
+    for rows in _pieces(w.shape[:-1], piece_size(w) // w.shape[-1]) if w.numel() else ():
         peaks[rows[:-1]] = peaks[rows[:-1]].maximum(column_peaks(w[rows]))
     return column_importance(peaks)
 
 
-def _piece_size(w: torch.Tensor) -> int:
+def piece_size(w: torch.Tensor) -> int:
     return _CPU_PIECE if w.is_cpu else _DEVICE_PIECE
 
 

@@ -29,7 +29,8 @@ from nibblemoe.integrations.transformers.inventory import (
     take_inventory,
 )
 from nibblemoe.integrations.transformers.linears import quantized_module
-from nibblemoe.integrations.transformers.placement import Devices, Placement
+from nibblemoe.integrations.transformers.placement import Devices, Placement, Room
+from nibblemoe.integrations.transformers.rounding import Rounding
 from nibblemoe.integrations.transformers.save import enable_saving
 from nibblemoe.integrations.transformers.skeleton import build_skeleton
 from nibblemoe.integrations.transformers.upgrade import take_released_state_dicts
@@ -37,14 +38,6 @@ from nibblemoe.layers.protocol import Whole
 from nibblemoe.ops.checks import check_activations
 
 _log = logging.getLogger("nibblemoe")
-
-
-class _Room(nn.Module):
-    """Shows a device map how many bytes a packed module will take."""
-
-    def __init__(self, size: int):
-        super().__init__()
-        self.register_buffer("weight", torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
 
 
 def load(
@@ -64,12 +57,14 @@ def load(
     sizes = {path: _size(layout, whole_layer(layout, options)) for path, layout in layers.items()}
     _make_room(model, inventory, dict.fromkeys(layers, 0) if placement.experts_device else sizes)
 
-    devices = placement.resolve(model)
+    rounding = Rounding(model, options, dtype)
+    with rounding.sized():
+        devices = placement.resolve(model)
     homes = {path: placement.experts_device or devices[path] for path in layers}
     offloaded = {path for path in layers if placement.experts_device or path in devices.named}
     devices = devices.without(offloaded)
     check_activations("dtype", dtype, any(home.type == "cuda" for home in homes.values()))
-    _load_dense(model, inventory, devices, dtype, options.precision)
+    _load_dense(model, inventory, devices, dtype, options.precision, rounding)
     use_cpu_kernel(model)
     for path in layers:
         del model.get_submodule(path).packed
@@ -106,9 +101,9 @@ def _make_room(model: PreTrainedModel, inventory: Inventory, expert_sizes: dict[
     """Take out the modules whose weights stay quantised, and forget what transformers would tie them to."""
     for path, size in expert_sizes.items():
         replace_experts(model, path)
-        model.get_submodule(path).packed = _Room(size)
+        model.get_submodule(path).packed = Room(size)
     for path, linear in inventory.linears.items():
-        model.set_submodule(path, _Room(sum(entry.nbytes for entry in linear.fields.values())))
+        model.set_submodule(path, Room(sum(entry.nbytes for entry in linear.fields.values())))
     for twin, path in inventory.twins.items():
         model.set_submodule(twin, model.get_submodule(path))
     replaced = tuple(f"{path}." for path in (*inventory.experts, *inventory.twins, *inventory.linears))
@@ -118,8 +113,17 @@ def _make_room(model: PreTrainedModel, inventory: Inventory, expert_sizes: dict[
 
 
 def _load_dense(
-    model: PreTrainedModel, inventory: Inventory, devices: Devices, dtype: torch.dtype, precision: str
+    model: PreTrainedModel,
+    inventory: Inventory,
+    devices: Devices,
+    dtype: torch.dtype,
+    precision: str,
+    rounding: Rounding,
 ) -> None:
+    def put(name: str, values: torch.Tensor) -> None:
+        if not rounding.take(name, values, devices[name]):
+            _put(model, name, values, devices[name])
+
     plain = dict(inventory.tensors)
     for path, linear in inventory.linears.items():
         bias = plain.pop(f"{path}.bias", None)
@@ -127,10 +131,10 @@ def _load_dense(
         module = quantized_module(linear, bias_values, dtype, precision, path in inventory.tables)
         model.set_submodule(path, module.to(devices[path]))
     for name, source in plain.items():
-        _put(model, name, read_values(source), devices[name])
+        put(name, read_values(source))
     for name, conversion in inventory.conversions.items():
         for target, values in conversion.run(model, name, read_values).items():
-            _put(model, target, values, devices[target])
+            put(target, values)
     for name, buffer in list(model.named_non_persistent_buffers()):
         if not buffer.is_meta and not name.startswith(tuple(f"{path}." for path in inventory.linears)):
             _put(model, name, buffer, devices[name])
@@ -139,6 +143,7 @@ def _load_dense(
     )
     empty = {name for name, tensor in tensors if tensor.is_meta}
     model.tie_weights(missing_keys=empty, recompute_mapping=False)
+    rounding.finish(devices)
 
 
 def _put(model: PreTrainedModel, name: str, values: torch.Tensor, device: torch.device) -> None:

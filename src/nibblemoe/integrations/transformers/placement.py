@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.integrations.accelerate import check_and_set_device_map
 
@@ -14,6 +15,14 @@ from nibblemoe.integrations.transformers import _private
 from nibblemoe.kernels.tuning.device import gpu_of
 
 Device = torch.device | str | int
+
+
+class Room(nn.Module):
+    """Shows a device map how many bytes a packed module will take."""
+
+    def __init__(self, size: int):
+        super().__init__()
+        self.register_buffer("weight", torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
 
 
 @dataclass(frozen=True)
