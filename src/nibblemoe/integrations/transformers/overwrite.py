@@ -26,6 +26,7 @@ from nibblemoe.checkpoint.declare import QUANT_CONFIG
 from nibblemoe.checkpoint.errors import CheckpointError
 from nibblemoe.checkpoint.io import CONFIG, Folder, open_tensors
 from nibblemoe.checkpoint.io.folder import replacing_files
+from nibblemoe.integrations.transformers.counting import num_parameters
 
 
 def save_whole_or_not_at_all(model: PreTrainedModel) -> None:
@@ -45,7 +46,8 @@ def _subclass(kind: Any) -> type[PreTrainedModel]:
         return _blank, (kind,), model.__getstate__()
 
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
-    return type(kind.__name__, (kind,), {**names, "save_pretrained": save_pretrained, "__reduce_ex__": reduce})
+    methods = {"save_pretrained": save_pretrained, "num_parameters": num_parameters, "__reduce_ex__": reduce}
+    return type(kind.__name__, (kind,), names | methods)
 
 
 def _blank(kind: Any) -> PreTrainedModel:
