@@ -3,7 +3,7 @@
 from nibblemoe import formats, ops, parallel, reference
 from nibblemoe.checkpoint import CheckpointError, load_experts
 from nibblemoe.formats import Fp4Tensor
-from nibblemoe.integrations import load_model
+from nibblemoe.integrations import load_model, register
 from nibblemoe.layers import Fp4Experts, Fp4GroupedLinear, Fp4Linear
 from nibblemoe.quantization import quantize
 
@@ -22,4 +22,5 @@ __all__ = [
     "parallel",
     "quantize",
     "reference",
+    "register",
 ]

@@ -1,11 +1,12 @@
-"""The examples in docs/commands.md."""
+"""The examples in the docs."""
 
 import re
 from pathlib import Path
 
-PAGE = Path(__file__).parents[2] / "docs" / "commands.md"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
-def recipe(language, word):
-    (code,) = (code for code in re.findall(rf"```{language}\n(.*?)```", PAGE.read_text("utf-8"), re.S) if word in code)
+def recipe(language, word, page="commands.md"):
+    text = (DOCS / page).read_text("utf-8")
+    (code,) = (code for code in re.findall(rf"```{language}\n(.*?)```", text, re.S) if word in code)
     return code

@@ -10,6 +10,7 @@ import typer
 
 from nibblemoe.checkpoint.errors import CheckpointError, blaming, listed
 from nibblemoe.checkpoint.io import is_gguf, open_source
+from nibblemoe.checkpoint.load import DENSE_FORMATS
 from nibblemoe.checkpoint.models.config import ModelConfig
 from nibblemoe.cli.options import DEVICE_HELP, DTYPES, choice, chosen_device, chosen_dtype, option
 from nibblemoe.formats.spec import FORMATS
@@ -38,6 +39,7 @@ class ModelOptions:
     dtype: Annotated[str, typer.Option(help="Of activations: bf16, fp16, or fp32 on the CPU.")] = "bf16"
     format: Annotated[str | None, option(help="For a 16-bit MODEL: nvfp4, the default, or mxfp4.")] = None
     method: Annotated[str, typer.Option(help="For a 16-bit MODEL: search or nearest.")] = "search"
+    dense: Annotated[str | None, option(help="fp8 or nvfp4: round the other linear layers too, as they load.")] = None
     tokenizer: Annotated[str | None, option(help="A folder or a hub id, in place of MODEL's own.")] = None
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the tokenizer's own Python code, if it has any.")
@@ -68,6 +70,7 @@ class Subject:
         self._experts_device = None if experts is None else chosen_device(experts, "--experts-device")
         format = None if options.format is None else choice(options.format, FORMATS, "--format")
         self._method = choice(options.method, METHODS, "--method")
+        self._dense = None if options.dense is None else choice(options.dense, DENSE_FORMATS, "--dense")
         self._config = ModelConfig(open_source(options.model, options.revision))
         self.positions = max_positions(self._config.text)
         self.quantize = None if _is_quantized(self._config) else format or "nvfp4"
@@ -76,7 +79,7 @@ class Subject:
 
     def __str__(self) -> str:
         how = f", quantised on load to {self.quantize.upper()} by {self._method}" if self.quantize else ""
-        return self.options.model + how
+        return self.options.model + how + (f", with dense layers in {self._dense.upper()}" if self._dense else "")
 
     def load(self, precision: str) -> Any:
         if self.quantize:
@@ -86,6 +89,7 @@ class Subject:
             self.device,
             DTYPES[self.dtype],
             quantize=self.quantize,
+            dense=self._dense,
             method=self._method,
             precision=precision.lower(),
             experts_device=self._experts_device,

@@ -25,6 +25,7 @@ SHARDS = [f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)]
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         files = self.server.files
+        self.server.keys.append(self.headers.get("Authorization"))
         for part, status in self.server.failures.items():
             if part in self.path:
                 return self.reply(status, b"") if status else None
@@ -63,7 +64,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files = {path.name: path.read_bytes() for path in (MODELS / MODEL).iterdir()}
-        server.branch, server.downloaded, server.failures = "main", [], {}
+        server.branch, server.downloaded, server.failures, server.keys = "main", [], {}, []
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
         monkeypatch.setattr(constants, "ENDPOINT", url)
@@ -209,3 +210,20 @@ def test_a_gguf_file(hub, split, tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
         torch.testing.assert_close(nm.load_experts(name, 0).state_dict(), expected, rtol=0, atol=0)
     assert sorted(hub.downloaded) == sorted(hub.files)
+
+
+@pytest.mark.parametrize("indexed", [True, False])
+def test_a_subfolder_with_a_token_and_a_cache_of_its_own(hub, indexed, tmp_path):
+    pytest.importorskip("transformers")
+    hub.files = {f"a/b/{name}": data for name, data in hub.files.items() if indexed or name != INDEX}
+    hub.files["model.safetensors"] = b"another model's"
+    where = {"subfolder": "a/b", "cache_dir": tmp_path / "own"}
+    with pytest.raises(nm.CheckpointError, match=r"no a/b/config\.json"):
+        nm.load_model(REPO, local_files_only=True, **where)
+    assert hub.keys == []
+    wanted = nm.load_model(REPO, token="made-up", **where).state_dict()
+    assert set(hub.keys) == {"Bearer made-up"}
+    hub.keys.clear()
+    torch.testing.assert_close(nm.load_model(REPO, local_files_only=True, **where).state_dict(), wanted, rtol=0, atol=0)
+    assert hub.keys == []
+    assert not (tmp_path / "cache").exists()

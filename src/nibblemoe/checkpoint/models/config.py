@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
@@ -14,7 +14,7 @@ from nibblemoe.checkpoint.models.families import ARCHITECTURES, FAMILIES, Family
 from nibblemoe.checkpoint.models.function import read_function, refuse_unheeded, unheeded
 from nibblemoe.checkpoint.models.limits import check_limits
 from nibblemoe.checkpoint.models.names import parse_name
-from nibblemoe.checkpoint.models.nesting import layer_settings, nested, translated
+from nibblemoe.checkpoint.models.nesting import layer_settings, nested, overridden, translated
 from nibblemoe.checkpoint.models.quantization import read_quantization
 from nibblemoe.checkpoint.models.values import Claim, Settings, size, word
 from nibblemoe.checkpoint.schemes import Quantization
@@ -60,7 +60,9 @@ class ModelConfig:
     # integration, which this package cannot import, puts itself here.
     prober: ClassVar[Callable[[ModelConfig], dict[int | None, Probe] | None]] = lambda self: None
 
-    def __init__(self, source: Folder):
+    def __init__(self, source: Folder, overrides: Mapping[str, object] | None = None):
+        """`overrides` are a caller's changes to the file, which `text` includes."""
+        self.overrides = dict(overrides or {})
         self.source, self.file = source, source.config_file
         self.where = source.where(self.file)
         if (top := source.read_json(self.file)) is None:
@@ -68,6 +70,10 @@ class ModelConfig:
         check_limits(top, self.where, but=_SETTLED_BY_TENSORS)
         *self._wrappers, text = nested(top, self.where)
         self.top, self.text = top, translated(text, self.where)
+        if self.overrides:
+            check_limits(self.overrides, self.where)
+            self.text = overridden(self.text, self.overrides)
+            self._wrappers = [{key: each[key] for key in each.keys() - self.overrides} for each in self._wrappers]
         self.model_type = _model_type([self.text, *reversed(self._wrappers)])
         self._warned: set[str] = set()
 

@@ -38,6 +38,15 @@ def translated(text: Settings, where: str) -> Settings:
     return text
 
 
+def overridden(text: Settings, overrides: Settings) -> Settings:
+    """The language model's part with a caller's changes, which may be nested as the config is."""
+    text = text | {key: value for key, value in overrides.items() if key not in PARTS}
+    for key in PARTS:
+        if isinstance(inner := overrides.get(key), dict):
+            text = overridden(text, inner)
+    return text
+
+
 def layer_settings(text: Settings, layer: int | None, where: str) -> Settings:
     """With what Puzzle's block_configs, or transformers' per_layer_config, has for this layer."""
     if not isinstance(blocks := text.get("block_configs"), list | None):

@@ -1,6 +1,7 @@
 """Whole models, through transformers. This file alone can be imported without it.
 
 configs     the checkpoint's configs as transformers' own, with `corrections` for its older releases
+overrides   a caller's changes to them
 skeleton    the config's language model on the meta device
 naming      the model's name for a tensor in the files
 inventory   what becomes of every tensor in the files, settled from the headers
@@ -10,6 +11,8 @@ linears     the modules that take the place of quantised linear layers
 cpu_linear  a faster step for the other linear layers on the CPU
 placement   which device each module goes to
 load        fills the skeleton
+counting    `num_parameters`
+hook        what `register` changes in transformers; `pretrained` turns such a call into one of `load_model`
 upgrade     state dicts of 0.1.0
 save        what `save_pretrained` writes
 _private    the names that transformers does not promise to keep
@@ -22,10 +25,11 @@ import os
 import re
 import threading
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from nibblemoe.checkpoint.io import open_source
 from nibblemoe.checkpoint.load import LoadOptions
 from nibblemoe.checkpoint.models.config import ModelConfig, Probe
 from nibblemoe.layers.share import ShardArgument
@@ -34,18 +38,19 @@ from nibblemoe.ops.checks import FLOATS
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-    from nibblemoe.integrations.transformers.placement import Device
+    from nibblemoe.integrations.transformers.placement import Device, Placement
 
 _OLDEST = (5, 17)
-_importing = threading.Lock()  # transformers' lazy modules may be seen half made by a second thread
+_importing = threading.RLock()  # transformers' lazy modules may be seen half made by a second thread
 
 
 def load_model(
     checkpoint: str | os.PathLike[str],
     device: Device | None = None,
-    dtype: torch.dtype = torch.bfloat16,
+    dtype: torch.dtype | str = torch.bfloat16,
     *,
     quantize: str | None = None,
+    dense: str | None = None,
     method: str = "nearest",
     precision: str = "w4a16",
     batch_invariant: bool = False,
@@ -55,6 +60,11 @@ def load_model(
     shard: ShardArgument | None = None,
     attn_implementation: str | None = None,
     revision: str | None = None,
+    subfolder: str | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    local_files_only: bool = False,
+    token: str | bool | None = None,
+    **overrides: Any,
 ) -> PreTrainedModel:
     """Load an FP4 checkpoint as an ordinary transformers model, for inference, whose quantised weights stay packed.
 
@@ -64,8 +74,10 @@ def load_model(
     Args:
         checkpoint: A folder with config.json and safetensors files, or a hub id such as "owner/name".
         device: Where the model will run; the CPU by default.
-        dtype: Of activations and unquantised weights: bfloat16 or float16, or float32 on the CPU.
+        dtype: Of activations and unquantised weights: bfloat16 or float16, or float32 on the CPU. "auto" is the
+            config's, or bfloat16 where it names none that can run.
         quantize: "nvfp4" or "mxfp4", to round FP8, 16-bit or float32 routed experts as they are read.
+        dense: "fp8" or "nvfp4", to round the other linear layers too, for faster decoding at some cost in quality.
         method: How `quantize` chooses scales, as for `nibblemoe.quantize`.
         precision: As for `Fp4Experts`.
         batch_invariant: As for `Fp4Experts`.
@@ -75,15 +87,18 @@ def load_model(
         shard: As for `load_experts`. The model runs once `nibblemoe.parallel` has joined the ranks' shards.
         attn_implementation: As in transformers.
         revision: A branch, tag or commit of a hub repository.
+        subfolder: Where the checkpoint lies within the folder or repository.
+        cache_dir, local_files_only, token: As in transformers.
+        overrides: Settings in place of the config's, such as `num_experts_per_tok=4`. One that it lacks is a TypeError.
 
     Raises:
         CheckpointError: The config, or a tensor of a module that runs, is missing, damaged or not understood.
         ImportError: transformers 5.17 or later is not installed.
     """
-    if dtype not in FLOATS:
-        raise TypeError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, got {dtype!r}")
+    if dtype != "auto" and _float_type(dtype) is None:
+        raise TypeError(f'dtype must be torch.bfloat16, torch.float16, torch.float32 or "auto", got {dtype!r}')
     options = LoadOptions.checked(
-        quantize=quantize, method=method, precision=precision, batch_invariant=batch_invariant, shard=shard
+        quantize=quantize, method=method, precision=precision, batch_invariant=batch_invariant, shard=shard, dense=dense
     )
     with _importing:
         require_transformers("load_model")
@@ -91,7 +106,39 @@ def load_model(
         from nibblemoe.integrations.transformers.placement import Placement
 
     placement = Placement.checked(device, device_map, max_memory, experts_device)
-    return load(checkpoint, revision, dtype, attn_implementation, options, placement)
+    source = open_source(
+        checkpoint, revision, subfolder=subfolder, cache_dir=cache_dir, local_files_only=local_files_only, token=token
+    )
+    config = ModelConfig(source, overrides)
+    return load(config, _float_type(dtype) or _own_dtype(config, placement), attn_implementation, options, placement)
+
+
+def register() -> None:
+    """Have transformers' `from_pretrained`, and so `pipeline`, open FP4 mixtures of experts with `load_model`.
+
+    It holds for the rest of the process. Other checkpoints load as before, and a second call changes nothing.
+
+    Raises:
+        ImportError: transformers 5.17 or later is not installed.
+    """
+    with _importing:
+        require_transformers("register")
+        from nibblemoe.integrations.transformers.hook import install
+
+        install(load_model)
+
+
+def _float_type(name: object) -> torch.dtype | None:
+    return next((each for each in FLOATS if name in (each, str(each).removeprefix("torch."))), None)
+
+
+def _own_dtype(config: ModelConfig, placement: Placement) -> torch.dtype:
+    names = (part.get(key) for part in (config.top, config.text) for key in ("dtype", "torch_dtype"))
+    dtype = next(filter(None, map(_float_type, names)), torch.bfloat16)
+    asked = placement.device_map
+    homes = asked.values() if isinstance(asked, dict) else ["cuda" if torch.cuda.is_available() else "cpu"]
+    on_host = all(str(home) == "cpu" for home in (*homes, placement.experts_device or "cpu"))
+    return dtype if on_host or dtype != torch.float32 else torch.bfloat16
 
 
 def _probe_layers(config: ModelConfig) -> dict[int | None, Probe] | None:

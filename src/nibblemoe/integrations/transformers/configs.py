@@ -16,6 +16,7 @@ from nibblemoe.checkpoint.models.nesting import nested
 from nibblemoe.checkpoint.models.values import Settings
 from nibblemoe.integrations.transformers import _private
 from nibblemoe.integrations.transformers.corrections import correct_settings
+from nibblemoe.integrations.transformers.overrides import apply_overrides
 
 _GENERATION_CONFIG = "generation_config.json"
 _FLAGS = "return_dict", "output_hidden_states", "output_attentions"  # which transformers leaves unchecked
@@ -43,6 +44,7 @@ def read_config(stored: ModelConfig) -> PreTrainedConfig:
         for part in config, config.get_text_config():
             for key in "quantization_config", "quantization", "auto_map":
                 vars(part).pop(key, None)
+    apply_overrides(config, stored.overrides)
     return config
 
 
@@ -61,6 +63,8 @@ def read_generation_config(stored: ModelConfig, implied: GenerationConfig) -> Ge
         with blaming(where, Exception):
             config = GenerationConfig.from_dict(fields)
             _private.mark_unmodified(config)
+    for key in stored.overrides.keys() & vars(config).keys():
+        setattr(config, key, stored.overrides[key])
     for key in "bos_token_id", "eos_token_id", "pad_token_id":
         value = getattr(config, key)
         if value is not None and not all(type(each) is int for each in (value if type(value) is list else [value])):

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import itertools
 import logging
-import os
 from collections import Counter
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from nibblemoe.checkpoint.io import open_source, open_tensors
+from nibblemoe.checkpoint.io import open_tensors
 from nibblemoe.checkpoint.layout import Layout, unquantized
 from nibblemoe.checkpoint.load import LoadOptions, build_layer, whole_layer
 from nibblemoe.checkpoint.models.config import ModelConfig
@@ -41,15 +40,13 @@ _log = logging.getLogger("nibblemoe")
 
 
 def load(
-    checkpoint: str | os.PathLike[str],
-    revision: str | None,
+    config: ModelConfig,
     dtype: torch.dtype,
     attn_implementation: str | None,
     options: LoadOptions,
     placement: Placement,
 ) -> PreTrainedModel:
-    source = open_source(checkpoint, revision)
-    config, files = ModelConfig(source), open_tensors(source)
+    source, files = config.source, open_tensors(config.source)
     model = build_skeleton(config, dtype, attn_implementation)
     inventory = take_inventory(model, files, config)
     check_has_fp4(inventory, options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 import threading
 from collections.abc import Iterator
@@ -41,7 +42,7 @@ class Skipped(nn.Module):
 def build_skeleton(stored: ModelConfig, dtype: torch.dtype, attn_implementation: str | None) -> PreTrainedModel:
     """Parameters are meta tensors. Buffers that no checkpoint holds, such as rotary frequencies, have their values."""
     with _alone_in_float32():
-        model_class, config = _language_model(read_config(stored), stored.where)
+        model_class, config = _chosen(stored)
         with _blaming_config(stored, model_class):
             with torch.device("meta"), initialization.meta_device_safe_creation_ops():
                 model = _private.from_config(model_class, config, dtype=dtype, attn_implementation=attn_implementation)
@@ -110,8 +111,21 @@ def _refuse_unheeded(model: PreTrainedModel, stored: ModelConfig) -> None:
         )
 
 
-def _language_model(config: PreTrainedConfig, where: str) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
-    """The class that generates text, or for a model that does not, the class that the config names."""
+def _chosen(stored: ModelConfig) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
+    """The first of the language models, unless the caller has overridden `architectures`."""
+    found = language_models(read_config(stored), stored.where)
+    wanted = stored.overrides.get("architectures")
+    for model_class, config in found.items():
+        if wanted in (None, [model_class.__name__]):
+            return model_class, config
+    raise ValueError(
+        f"architectures must be a list of one of {listed(kind.__name__ for kind in found)}, got {wanted!r}"
+    )
+
+
+def language_models(config: PreTrainedConfig, where: str) -> dict[type[PreTrainedModel], PreTrainedConfig]:
+    """The classes that generate text, each with its config. For a model that does not, the class that it names."""
+    found = {}
     for classes in (
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
         transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -120,12 +134,15 @@ def _language_model(config: PreTrainedConfig, where: str) -> tuple[type[PreTrain
         if type(config) in classes:
             model_class, text = classes[type(config)], config.get_text_config()
             if text is config or model_class.config_class is not type(text):
-                return model_class, config
-            text.tie_word_embeddings = any(getattr(part, "tie_word_embeddings", False) for part in (config, text))
-            return model_class, text
+                found[model_class] = config
+            else:
+                found[model_class] = text = copy.copy(text)
+                text.tie_word_embeddings = any(getattr(part, "tie_word_embeddings", False) for part in (config, text))
+    if found:
+        return found
     for name in [_CLASSES.get(config.model_type, ""), *(config.architectures or ())]:
         if hasattr(transformers, name) and getattr(transformers, name).config_class is type(config):
-            return getattr(transformers, name), config
+            return {getattr(transformers, name): config}
     raise UnknownModelError(f"{where}: transformers has no language model for model_type {config.model_type!r}")
 
 
