@@ -7,6 +7,8 @@ WORKERS ?= 2
 TRITONS ?= 3.6.0 3.7.1 3.8.0 3.9.0
 NIBBLEMOE_PEERS ?= .peers
 export NIBBLEMOE_PEERS
+QUESTION ?= What is the capital of France?
+export QUESTION
 
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
@@ -19,12 +21,20 @@ WHOLE_MODELS := tests/integrations/transformers tests/released/test_models.py te
 ENVIRONMENT := $(VENV)/.installed
 PEERS := $(NIBBLEMOE_PEERS)/.fetched
 
-.PHONY: demo test test-transformers test-families test-vllm lint peers compile-check
+.PHONY: demo answer test test-transformers test-families test-vllm test-lm-eval lint peers compile-check
 .PHONY: benchmark benchmark-ops benchmark-model benchmark-shards benchmark-cpu benchmark-serve
 
 # One layer, checked and timed: on the GPU if there is one, else on the CPU.
 demo: $(ENVIRONMENT)
 	$(BIN)/nibblemoe bench $(ARGS)
+
+# A real model's answer. The first run downloads 2.7 GB; its experts are rounded to NVFP4 once, into build/.
+answer: build/granite-nvfp4/config.json $(ENVIRONMENT)
+	$(BIN)/nibblemoe generate build/granite-nvfp4 "$$QUESTION" $(ARGS)
+
+build/granite-nvfp4/config.json: | $(ENVIRONMENT)
+	mkdir -p build
+	$(BIN)/nibblemoe quantize ibm-granite/granite-3.1-1b-a400m-instruct $(@D)
 
 # WORKERS=0 runs the tests in one process.
 test: $(ENVIRONMENT)
@@ -42,6 +52,10 @@ test-families: .transformers/.installed
 # The plug-in against vLLM's own classes, on the CPU. Run it whenever the plug-in or the layer's API changes.
 test-vllm: $(VLLM_VENV)/.installed
 	$(VLLM_VENV)/bin/python -m pytest tests/integrations/vllm/real $(ARGS)
+
+# `nibblemoe run` with the real lm-eval, on a small local task.
+test-lm-eval: .lm-eval/.installed
+	PATH="$(CURDIR)/.lm-eval/bin:$$PATH" PYTHONPATH=$(CURDIR)/.lm-eval $(BIN)/python -m pytest tests/cli/real $(ARGS)
 
 lint: $(ENVIRONMENT)
 	$(BIN)/ruff check .
@@ -103,6 +117,11 @@ $(VLLM_VENV)/.installed: requirements-vllm.txt pyproject.toml
 .transformers/.installed: requirements-transformers.txt | $(ENVIRONMENT)
 	rm -rf .transformers
 	$(PIP) --no-deps --target .transformers --requirement requirements-transformers.txt
+	touch $@
+
+.lm-eval/.installed: requirements-lm-eval.txt | $(ENVIRONMENT)
+	rm -rf .lm-eval
+	$(PIP) --no-deps --no-compile --target .lm-eval --requirement requirements-lm-eval.txt
 	touch $@
 
 $(PEERS): benchmarks/peers/__init__.py benchmarks/peers/fetch.py | $(ENVIRONMENT)

@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from nibblemoe import __version__
-from nibblemoe.cli import bench, chat, evaluate, generate, inspect, quantize, serve
+from nibblemoe.cli import bench, chat, evaluate, generate, inspect, quantize, run, serve
 
 TRACEBACK_VARIABLE = "NIBBLEMOE_TRACEBACK"
 # What the library raises for a bad argument or file, an unfit device, or too little memory.
@@ -23,6 +23,7 @@ app.command()(generate.generate)
 app.command()(chat.chat)
 app.command()(serve.serve)
 app.command("eval")(evaluate.evaluate)
+app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})(run.run)
 
 
 def _print_version(wanted: bool) -> None:

@@ -25,15 +25,17 @@ def load(folder, **keywords):
     [
         (QWEN, "num_experts_per_tok", 1),
         (QWEN, "rms_norm_eps", 0.5),
-        (QWEN, "hidden_act", "relu"),
+        (QWEN, "hidden_act", "gelu"),
         ("gptoss_mxfp4", "swiglu_limit", 0.05),
     ],
 )
 def test_an_override_is_as_good_as_a_change_to_the_file(name, key, value, tmp_path):
-    with changed(name, tmp_path) as (_, config):
+    with changed(name, tmp_path / "edited") as (_, config):
         config[key] = value
-    got = logits(load(MODELS / name, **{key: value}))
-    assert got.equal(logits(load(tmp_path)))
+    with changed(name, tmp_path / "published") as (_, config):
+        config.setdefault(key, 7.0)  # gpt-oss's limit, which not every release of transformers has a default for
+    got = logits(load(tmp_path / "published", **{key: value}))
+    assert got.equal(logits(load(tmp_path / "edited")))
     assert not got.equal(logits(load(MODELS / name)))
 
 

@@ -97,7 +97,7 @@ class Hub(Folder):
         from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
 
         name, cache = self._in_repo(file), self._access.cache_dir
-        if try_to_load_from_cache(self.name, name, cache and Path(cache), self.commit) is _CACHED_NO_EXIST:
+        if try_to_load_from_cache(self.name, name, Path(cache) if cache else None, self.commit) is _CACHED_NO_EXIST:
             return None
         try:
             return self._access.download(self.name, name, self.commit)

@@ -28,7 +28,7 @@ class DeclaredSettings(QuantizationConfigMixin):
     """A `quantization_config` for which transformers has no class. Tools parse it and hand it back, as lm-eval does."""
 
     def __init__(self, **settings: Any):
-        vars(self).update(copy.deepcopy(settings))
+        self.__dict__.update(copy.deepcopy(settings))
 
 
 @functools.cache

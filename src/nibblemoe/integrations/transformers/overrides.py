@@ -51,7 +51,8 @@ def _settings(config: PreTrainedConfig) -> set[str]:
 
 def differences(config: PreTrainedConfig, original: PreTrainedConfig) -> dict[str, Any]:
     """The overrides that make `original` into `config`."""
-    found, before = {}, vars(original) | {"output_attentions": original.output_attentions}
+    found: dict[str, Any] = {}
+    before = vars(original) | {"output_attentions": original.output_attentions}
     for key, value in (vars(config) | {"output_attentions": config.output_attentions}).items():
         if key.startswith("_") or key in ("dtype", "transformers_version", "name_or_path"):
             continue

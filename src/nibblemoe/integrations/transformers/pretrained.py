@@ -89,7 +89,7 @@ class Call:
             model.generation_config = copy.deepcopy(generation)
         if not with_info:
             return model
-        info = {"missing_keys": set(), "mismatched_keys": set(), "error_msgs": []}
+        info: dict[str, Any] = {"missing_keys": set(), "mismatched_keys": set(), "error_msgs": []}
         return model, info | {"unexpected_keys": set(model.skipped_tensors)}
 
     def _location(self) -> tuple[str, dict[str, Any]]:
