@@ -45,6 +45,13 @@ def test_what_the_model_is_given(capsys, tiny, options, prompt):
     assert (got["text"], got["prompt_tokens"]) == (continuation(tiny, prompt), len(prompt.split()))
 
 
+@pytest.mark.parametrize("dense", ["fp8", "nvfp4"])
+def test_dense_layers_are_rounded_if_asked(capsys, tiny, dense):
+    got = outcome(capsys, tiny.quantized, "w1 w2", "--raw", "--dense", dense, *EXACTLY)
+    assert got["text"] == continuation(tiny, "<s> w1 w2", dense=dense, method="search")
+    assert got["text"] != continuation(tiny, "<s> w1 w2")
+
+
 def test_the_prompt_can_be_piped(capsys, tiny, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("w1 w2 w3\n"))
     assert outcome(capsys, tiny.quantized, "-")["prompt_tokens"] == 5
@@ -98,6 +105,7 @@ def test_a_model_without_a_tokenizer_can_borrow_one(capsys, tiny):
         (["w1", "--precision", "w2a2"], "--precision"),
         (["w1", "--experts-device", "disk"], "--experts-device"),
         (["w1", "--format", "mxfp4"], "--format"),
+        (["w1", "--dense", "int4"], "--dense"),
         (["w1", "--temperature", "1", "--top-p", "0"], "top_p"),
     ],
 )

@@ -38,7 +38,7 @@ class ModelOptions:
     ] = None
     dtype: Annotated[str, typer.Option(help="Of activations: bf16, fp16, or fp32 on the CPU.")] = "bf16"
     format: Annotated[str | None, option(help="For a 16-bit MODEL: nvfp4, the default, or mxfp4.")] = None
-    method: Annotated[str, typer.Option(help="For a 16-bit MODEL: search or nearest.")] = "search"
+    method: Annotated[str, typer.Option(help="For a 16-bit MODEL or --dense: search or nearest.")] = "search"
     dense: Annotated[str | None, option(help="fp8 or nvfp4: round the other linear layers too, as they load.")] = None
     tokenizer: Annotated[str | None, option(help="A folder or a hub id, in place of MODEL's own.")] = None
     trust_remote_code: Annotated[
