@@ -92,6 +92,14 @@ def test_a_baseline_is_never_completed_with_random_weights(capsys, tiny, text, t
     assert (status, err) == (1, f"error: {folder}: has no weights for model.norm.weight\n")
 
 
+def test_a_baselines_configs_may_have_byte_order_marks(capsys, tiny, text, tmp_path):
+    folder = shutil.copytree(tiny.original, tmp_path / "baseline")
+    for file in folder / "config.json", folder / "generation_config.json":
+        file.write_text(file.read_text(), "utf-8-sig")
+    marked, plain = (results(capsys, tiny.quantized, text, "--baseline", each) for each in (folder, tiny.original))
+    assert marked["baseline_perplexity"] == plain["baseline_perplexity"]
+
+
 def test_no_window_is_longer_than_either_models_positions(capsys, tiny, short, text):
     for whose, arguments in {"model": [short, text], "baseline": [tiny.quantized, text, "--baseline", short]}.items():
         status, _, err = evaluate(capsys, *arguments, "--context", 13)

@@ -125,13 +125,19 @@ def positions_of(checkpoint: str) -> int | None:
 
 
 def load_baseline(checkpoint: str, device: torch.device, dtype: torch.dtype) -> Any:
-    """A quantised checkpoint with its activations unrounded, or a 16-bit one as transformers runs it."""
-    if _is_quantized(ModelConfig(open_source(checkpoint))):
+    """A quantised checkpoint with its activations unrounded, or a 16-bit one on transformers' own experts."""
+    if _is_quantized(stored := ModelConfig(open_source(checkpoint))):
         return load_model(checkpoint, device, dtype)
-    auto = _transformers().AutoModelForCausalLM
+    transformers = _transformers()
+    from nibblemoe.integrations.transformers.configs import read_config
+    from nibblemoe.integrations.transformers.corrections import correct_model
+
+    config = read_config(stored)
     with blaming(f"{checkpoint}: transformers cannot load it", Exception):  # its errors are of no common class
-        model, outcome = auto.from_pretrained(
+        model, outcome = transformers.AutoModelForCausalLM.from_pretrained(
             os.path.expanduser(checkpoint),
+            config=config,
+            generation_config=transformers.GenerationConfig(),  # it writes no text, so it need not read the file
             dtype=dtype,
             device_map=device,
             use_safetensors=True,
@@ -140,6 +146,7 @@ def load_baseline(checkpoint: str, device: torch.device, dtype: torch.dtype) -> 
         )
     if outcome["missing_keys"]:
         raise CheckpointError(f"{checkpoint}: has no weights for {listed(sorted(outcome['missing_keys']))}")
+    correct_model(model, stored.where)
     return model
 
 

@@ -14,6 +14,7 @@ from torch.nn.functional import silu
 import nibblemoe as nm
 from nibblemoe.checkpoint.models.families import FAMILIES
 from nibblemoe.checkpoint.report import inspect_checkpoint
+from nibblemoe.cli.models import load_baseline
 from tests.checkpoint.builders import MODELS, copy_model, editing_json
 from tests.checkpoint.builders import assert_reproduces as assert_layer
 from tests.integrations.transformers.builders import (
@@ -142,6 +143,7 @@ def test_minimax_m2_rotates_only_rotary_dim(tmp_path):
     folder = saved(original, tmp_path, "rope_parameters", "partial_rotary_factor", rotary_dim=16, rope_theta=5e6)
     assert original.model.rotary_emb.inv_freq.shape == (8,)
     assert_close(logits(load(folder, quantize="mxfp4")), logits(original))
+    assert_close(logits(load_baseline(str(folder), torch.device("cpu"), torch.float32)), logits(original))
 
 
 def test_mimos_window_is_so_many_tokens_before_the_query(tmp_path):
@@ -160,8 +162,12 @@ def test_nemotrons_step_is_bounded_by_time_step_limit_alone(tmp_path):
 def test_what_the_oldest_release_computes_wrongly_is_refused(family, settings, tmp_path):
     if not OLD:
         pytest.skip("needs transformers 5.17")
-    with pytest.raises(nm.CheckpointError, match=r"transformers 5\.17\.\d+ gives wrong results"):
-        load(saved(small_model(family, **settings), tmp_path), quantize="mxfp4")
+    folder, fault = saved(small_model(family, **settings), tmp_path), r"transformers 5\.17\.\d+ gives wrong results"
+    with pytest.raises(nm.CheckpointError, match=fault):
+        load(folder, quantize="mxfp4")
+    if family != "inkling":  # which is no causal language model to transformers
+        with pytest.raises(nm.CheckpointError, match=fault):
+            load_baseline(str(folder), torch.device("cpu"), torch.float32)
 
 
 @contextlib.contextmanager

@@ -87,3 +87,12 @@ def test_tokenizer_json_wins_over_the_name_of_a_class(core, tmp_path, caplog, se
     tokenizer = load(tmp_path, files | {"config.json": '\ufeff{"model_type": "qwen3_moe"}'})
     assert (tokenizer.encode(TEXT, add_special_tokens=False), tokenizer.eos_token_id) == (core.encode(TEXT).ids, 0)
     assert warned is None or (warned in caplog.text if warned else not caplog.text)
+
+
+@pytest.mark.parametrize("others", [[], ["additional_chat_templates/tool_use.jinja"]])
+def test_a_templates_byte_order_mark_is_no_part_of_a_prompt(others, core, tmp_path):
+    (tmp_path / "additional_chat_templates").mkdir()
+    files = dict.fromkeys(["chat_template.jinja", *others], "\ufeff{{ messages[0].content }}")
+    tokenizer = load(tmp_path, files | {"tokenizer.json": core.to_str(), "config.json": {"model_type": "qwen3_moe"}})
+    for tools in None, []:
+        assert tokenizer.apply_chat_template([{"role": "user", "content": TEXT}], tools, tokenize=False) == TEXT

@@ -38,7 +38,7 @@ def load_tokenizer(source: Folder, *, trust_remote_code: bool = False) -> Any:
     )
     with blaming(f"{source.name}: its tokenizer cannot be loaded", Exception):  # the library raises the base class
         if code and trust_remote_code:
-            return get_class_from_dynamic_module(code, **place).from_pretrained(**place)
+            return _without_marks(get_class_from_dynamic_module(code, **place).from_pretrained(**place))
         if code and not whole:
             raise needs_code
         if not settings and not any(map(source.fetch, _VOCABULARIES)):
@@ -58,6 +58,15 @@ def load_tokenizer(source: Folder, *, trust_remote_code: bool = False) -> Any:
             raise _missing(source, "tokenizer with a vocabulary")
     if code:
         _log.warning("%s: using %s; its tokenizer's own code needs --trust-remote-code", source.name, _WHOLE)
+    return _without_marks(tokenizer)
+
+
+def _without_marks(tokenizer: Any) -> Any:
+    """transformers takes a template file's byte-order mark for text, which would then begin every prompt."""
+    if isinstance(template := tokenizer.chat_template, str):
+        tokenizer.chat_template = template.removeprefix("\ufeff")
+    elif template:
+        tokenizer.chat_template = {name: each.removeprefix("\ufeff") for name, each in template.items()}
     return tokenizer
 
 
