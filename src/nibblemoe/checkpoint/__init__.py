@@ -1,4 +1,4 @@
-"""Reads safetensors checkpoints, turning each exporter's names and scale conventions into ours.
+"""Reads safetensors and GGUF checkpoints, turning each exporter's names and scale conventions into ours.
 
 io       files, from a folder or the hub, as one table of tensors
 models   what config.json and the tensors' names say about the routed experts

@@ -10,13 +10,17 @@ experts     what a family's experts compute, and the module that takes their pla
 linears     the modules that take the place of quantised linear layers
 cpu_linear  a faster step for the other linear layers on the CPU
 placement   which device each module goes to
-load        fills the skeleton
+load        fills the skeleton; `rounding` is its `dense=`
 counting    `num_parameters`
 hook        what `register` changes in transformers; `pretrained` turns such a call into one of `load_model`
 upgrade     state dicts of 0.1.0
-save        what `save_pretrained` writes
+save        what `save_pretrained` writes, and `overwrite` how it treats an older save
+tokenizer   a checkpoint's published tokenizer; `gguf_tokenizer` reads that of a GGUF file
+serving     `transformers serve`, for one loaded model
 _private    the names that transformers does not promise to keep
 decode      the decoders, and the choice among them; `step` is what a graph captures
+kept        a decoder that outlives one answer
+batch       several prompts at once
 """
 
 from __future__ import annotations
