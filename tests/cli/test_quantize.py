@@ -52,6 +52,8 @@ def test_the_default_is_modelopt_nvfp4_by_search(capsys, source, tmp_path):
     status, out, err = quantize(capsys, source, tmp_path / "out")
     assert status == 0
     assert "ModelOpt NVFP4 by search" in out
+    assert "nibblemoe loads it, and so does vLLM" in out
+    assert "Plain transformers gets it wrong" in out
     assert err.endswith("Quantising 100%\n")
     assert_computes(nm.load_experts(tmp_path / "out", 0), rounded_together(random_stacks(), "nvfp4", "search"))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "source"]
@@ -65,8 +67,9 @@ def test_options_and_json(capsys, source, tmp_path):
 
 
 def test_what_vllm_refuses_is_written_with_a_warning(capsys, source, tmp_path):
-    status, _, err = quantize(capsys, source, tmp_path / "a", "--format", "mxfp4", "--method", "nearest")
+    status, out, err = quantize(capsys, source, tmp_path / "a", "--format", "mxfp4", "--method", "nearest")
     assert status == 0
+    assert "vLLM does not" in out
     assert "warning: vLLM 0.35 does not load MXFP4 in ModelOpt's dialect" in err
     options = "--format", "mxfp4", "--dialect", "compressed-tensors", "--method", "nearest"
     assert "warning" not in quantize(capsys, source, tmp_path / "b", *options)[2]

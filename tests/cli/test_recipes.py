@@ -18,9 +18,10 @@ def follow(capsys, tiny, tmp_path, monkeypatch):
     """A shell works out a recipe's arguments and input, and the command then runs here, which spares its imports."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(tiny.quantized, "granite-nvfp4")
+    shutil.copytree(tiny.original, "model")
 
-    def follow(word):
-        subprocess.run(["sh", "-c", RECORD + recipe("sh", word)], stdin=subprocess.DEVNULL, check=True)
+    def follow(word, page="commands.md"):
+        subprocess.run(["sh", "-c", RECORD + recipe("sh", word, page)], stdin=subprocess.DEVNULL, check=True)
         monkeypatch.setattr(sys, "stdin", io.StringIO((tmp_path / "input").read_text()))
         status, out, err = run(capsys, *(tmp_path / "arguments").read_text().split("\0")[:-1])
         assert status == 0, err
@@ -41,3 +42,15 @@ def test_a_file_of_prompts(follow):
 
 def test_chat(follow):
     assert len(follow("nibblemoe chat")) == 2
+
+
+def test_will_it_fit(follow):
+    labels = [line.split()[0] for line in follow("inspect", "quantize.md") if line]
+    assert {"Quantised", "Loaded", "Offloaded", "Cache"} <= set(labels)
+
+
+def test_a_dry_run_that_keeps_a_layer(follow, tmp_path):
+    lines = follow("--dry-run", "quantize.md")
+    assert lines[0].startswith("Would quantise the routed experts of 1 layers, 3 matrices of attention")
+    assert "for --keep: model.layers.0.block_sparse_moe.experts" in lines[2]
+    assert not list(tmp_path.glob("model-*"))

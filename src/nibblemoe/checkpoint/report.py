@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from nibblemoe.checkpoint.errors import CheckpointError, UnknownModelError, ranges
+from nibblemoe.checkpoint.export.plan import Recipe, make_plan
 from nibblemoe.checkpoint.io import CONFIG, Entry, TensorTable, open_source, open_tensors
 from nibblemoe.checkpoint.layout import check_layer, find_layer
 from nibblemoe.checkpoint.load import holds_fp4
@@ -15,11 +16,9 @@ from nibblemoe.checkpoint.models.config import ModelConfig
 from nibblemoe.checkpoint.models.names import experts_alone, layers_named, names_by_layer
 from nibblemoe.checkpoint.models.quantization import declares_fp4
 from nibblemoe.checkpoint.read import StoredMatrix, expert_matrices, scan
-from nibblemoe.checkpoint.schemes import Fp4Scheme, Fp8Scheme, Quantization
-from nibblemoe.formats.spec import FORMATS, NVFP4
+from nibblemoe.checkpoint.schemes import MODELOPT, Fp4Scheme, Fp8Scheme, Quantization
+from nibblemoe.formats.spec import FORMATS, NVFP4, Format
 
-# Raises what `load_model` would before it reads a weight, and returns what it would read beside the experts.
-ModelSurvey = Callable[[ModelConfig, TensorTable], list[Entry | StoredMatrix]]
 _FUNCTION = ("activation", "limit", "alpha")
 
 
@@ -47,6 +46,33 @@ class LayerReport:
 
 
 @dataclass
+class CacheSize:
+    """In bytes, for one sequence."""
+
+    per_1000_tokens: int
+    fixed: int  # however long it is: recurrent states
+    windowed_per_1000_tokens: int  # the part that is in sliding windows
+    window: int | None  # the longest of them, in tokens
+
+
+@dataclass
+class Memory:
+    """In bytes, for the model in bfloat16 and w4a16. A checkpoint without FP4 has its experts rounded to NVFP4."""
+
+    on_gpu: int  # the weights, padded for its kernels
+    on_cpu: int
+    offloaded_on_gpu: int  # with the routed experts on the host
+    offloaded_on_host: int
+    cache: CacheSize | None = None
+    cache_unknown: str | None = None  # why, if it is
+
+
+# Raises what `load_model` would with this `quantize` before it reads a weight. Returns what it would read beside the
+# experts, and the memory that it would fill.
+ModelSurvey = Callable[[ModelConfig, TensorTable, Format | None], tuple[list[Entry | StoredMatrix], Memory]]
+
+
+@dataclass
 class Report:
     """Where the layers differ in their function, each has its own, and this has what they share."""
 
@@ -63,6 +89,8 @@ class Report:
     notes: list[str] = field(default_factory=list)  # why the rest of the model was not checked
     model_checked: bool = False  # as by `load_model`
     values_checked: bool = False
+    memory: Memory | None = None
+    quantized_bytes: int | None = None  # that `quantize` writes by default, for a checkpoint without FP4
 
     @contextmanager
     def noting_problems(self) -> Iterator[None]:
@@ -121,13 +149,17 @@ def _survey_rest(
     report.problems += _absences(report, files, count if type(count) is int else 0)
     if report.problems or model is None:
         return
+    quantize = None
     if all(layer.format not in FORMATS for layer in report.layers) and not holds_fp4(model.source, model.quantization):
         _check_quantizable(report, model)
+        quantize = NVFP4
+        with suppress(CheckpointError):  # what `quantize` refuses may still load
+            report.quantized_bytes = make_plan(files, model, Recipe(quantize, MODELOPT, "search", ())).nbytes
     if alone:
         report.notes.append("The files hold routed experts alone: load_experts reads them, and load_model does not.")
     elif survey_model:
         try:
-            sources = survey_model(model, files)
+            sources, report.memory = survey_model(model, files, quantize)
         except (ImportError, UnknownModelError) as error:
             report.notes.append(f"Only the experts were checked, as for load_experts. load_model cannot run: {error}")
             return

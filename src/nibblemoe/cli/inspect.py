@@ -14,8 +14,8 @@ from nibblemoe.checkpoint.errors import ranges
 from nibblemoe.checkpoint.io import Entry, TensorTable
 from nibblemoe.checkpoint.models.config import ModelConfig
 from nibblemoe.checkpoint.read import StoredMatrix
-from nibblemoe.checkpoint.report import LayerReport, Report, inspect_checkpoint
-from nibblemoe.formats.spec import FORMATS
+from nibblemoe.checkpoint.report import LayerReport, Memory, Report, inspect_checkpoint
+from nibblemoe.formats.spec import FORMATS, Format
 from nibblemoe.integrations.transformers import require_transformers
 
 
@@ -30,7 +30,7 @@ def inspect(
         bool, typer.Option("--headers-only", help="Do not read scales and weights to check that they are finite.")
     ] = False,
 ) -> None:
-    """Show a checkpoint's dialect, layers and sizes, and anything wrong with it.
+    """Show a checkpoint's dialect and layers, the memory that it needs, and anything wrong with it.
 
     Problems go to standard error, one to a line, and make the exit status 1.
 
@@ -49,11 +49,13 @@ def inspect(
         raise typer.Exit(1)
 
 
-def _survey_model(config: ModelConfig, files: TensorTable) -> list[Entry | StoredMatrix]:
+def _survey_model(
+    config: ModelConfig, files: TensorTable, quantize: Format | None
+) -> tuple[list[Entry | StoredMatrix], Memory]:
     require_transformers("it")
     from nibblemoe.integrations.transformers.survey import survey_model
 
-    return survey_model(config, files)
+    return survey_model(config, files, quantize)
 
 
 def _show(report: Report, headers_only: bool) -> None:
@@ -66,6 +68,8 @@ def _show(report: Report, headers_only: bool) -> None:
     typer.echo()
     Console(markup=False, highlight=False).print(_table(report.layers))
     typer.echo()
+    if sizes := list(_sizes(report)):
+        typer.echo("\n".join(sizes) + "\n")
     sound = [layer for layer in report.layers if layer.ok]
     if any(layer.format not in FORMATS for layer in sound):
         typer.echo('Unquantised and FP8 layers become FP4 with quantize="nvfp4" or "mxfp4".')
@@ -76,6 +80,25 @@ def _show(report: Report, headers_only: bool) -> None:
             remedy = "read; leave out --headers-only" if headers_only else "fetched; add --download"
             typer.echo(f"Only headers were {remedy} to check the scales and weights too.")
         typer.echo("No problems found.")
+
+
+def _sizes(report: Report) -> Iterator[str]:
+    if report.quantized_bytes:
+        yield f"Quantised   {decimal(report.quantized_bytes)} on disk, from nibblemoe quantize with its defaults"
+    if (memory := report.memory) is None:
+        return
+    how = ", with the experts in NVFP4" if report.quantized_bytes else ""
+    yield f"Loaded      {decimal(memory.on_gpu)} on a GPU, or {decimal(memory.on_cpu)} on the CPU{how}"
+    card, host = decimal(memory.offloaded_on_gpu), decimal(memory.offloaded_on_host)
+    yield f"Offloaded   {card} on the GPU and {host} on the host, with --experts-device cpu"
+    if (cache := memory.cache) is None:
+        yield f"Cache       not known, since {_printable(str(memory.cache_unknown))}"
+        return
+    fixed = f", and {decimal(cache.fixed)} for each sequence" if cache.fixed else ""
+    yield f"Cache       {decimal(cache.per_1000_tokens)} for each 1,000 tokens{fixed}"
+    if cache.window:
+        part = decimal(cache.windowed_per_1000_tokens)
+        yield f"            {part} of that is in sliding windows, which need only the last {cache.window:,} tokens"
 
 
 def _functions(report: Report) -> Iterator[str]:

@@ -33,11 +33,20 @@ def quantize(
     ] = "search",
     attention: Annotated[bool, typer.Option("--attention", help="Quantise the attention projections too.")] = False,
     shared_experts: Annotated[bool, typer.Option("--shared-experts", help="Quantise the shared experts too.")] = False,
+    keep: Annotated[
+        list[str] | None,
+        option(
+            metavar="PATTERN", help="Leave the modules that match unquantised, as in '*.layers.0'; may be repeated."
+        ),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Say what would be written, from the headers alone, and write nothing.")
+    ] = False,
     device: Annotated[str | None, option(help=DEVICE_HELP)] = None,
     revision: Annotated[str | None, option(help="A branch, tag or commit on the hub.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
-    """Write a checkpoint whose routed experts are FP4, in a layout that other engines load too.
+    """Write a checkpoint whose routed experts are FP4, in ModelOpt's or compressed-tensors' layout.
 
     One matrix is in memory at a time, and no calibration text is needed. DEST must not exist, and appears only once
     it is complete.
@@ -46,6 +55,7 @@ def quantize(
     Examples:
       nibblemoe quantize ibm-granite/granite-3.1-1b-a400m-instruct granite-nvfp4
       nibblemoe quantize ./model ./model-mxfp4 --format mxfp4 --dialect compressed-tensors --attention
+      nibblemoe quantize ./model ./model-nvfp4 --keep '*.layers.0' --dry-run
     """
     start = time.perf_counter()
     with progress_bar("Quantising") as bar, _unwinding_on_signals(bar) as report:
@@ -57,6 +67,8 @@ def quantize(
             method=choice(method, METHODS, "--method"),
             attention=attention,
             shared_experts=shared_experts,
+            keep=keep or (),
+            dry_run=dry_run,
             device=chosen_device(device),
             revision=revision,
             progress=report,
@@ -69,15 +81,23 @@ def quantize(
 def _text(summary: Summary, seconds: float) -> str:
     parts = [f"the routed experts of {summary.expert_layers} layers"]
     parts += [f"{count} matrices of {kind}" for kind, count in summary.dense_modules.items()]
-    lines = [
-        f"Quantised {', '.join(parts)} to {summary.dialect} {summary.format.upper()} by {summary.method}.",
-        f"Wrote {summary.destination}: {decimal(summary.bytes)}, from {decimal(summary.source_bytes)}, "
-        f"in {seconds:.0f} s.",
-    ]
+    what = f"{', '.join(parts)} to {summary.dialect} {summary.format.upper()} by {summary.method}"
+    where = f"{summary.destination}: {decimal(summary.bytes)}, from {decimal(summary.source_bytes)}"
+    if summary.dry_run:
+        lines = [f"Would quantise {what}.", f"Would write {where}. Nothing was written."]
+    else:
+        lines = [f"Quantised {what}.", f"Wrote {where}, in {seconds:.0f} s."]
     if summary.fp8_modules:
-        lines.append(f"Kept {summary.fp8_modules} other matrices in FP8, with the same values.")
+        lines.append(f"{summary.fp8_modules} other modules stay in FP8, with the same values.")
+    if summary.spared_modules:
+        lines.append(f"Left as they were, for --keep: {listed(summary.spared_modules)}.")
     if summary.kept_modules:
         lines.append(f"Left as they were, since their rows are not whole blocks: {listed(summary.kept_modules)}.")
+    engines = "vLLM does not" if summary.vllm_refusal else "so does vLLM if it has this family"
+    lines += [
+        f"nibblemoe loads it, and {engines}; docs/quantize.md has the other engines.",
+        "Plain transformers gets it wrong, even without an error: use nm.load_model, nm.register() or nibblemoe run.",
+    ]
     return "\n".join(lines)
 
 

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,10 +44,13 @@ class Summary:
     expert_layers: int
     dense_modules: dict[str, int]  # how many of each kind asked for were quantised
     kept_modules: list[str]  # asked for, but not in whole blocks
+    spared_modules: list[str]  # that `keep` left as they were
     fp8_modules: int  # that stay FP8
     shards: int
     source_bytes: int
     bytes: int
+    dry_run: bool
+    vllm_refusal: str | None
 
 
 def quantize_checkpoint(
@@ -59,12 +62,17 @@ def quantize_checkpoint(
     method: str = "nearest",
     attention: bool = False,
     shared_experts: bool = False,
+    keep: Collection[str] = (),
+    dry_run: bool = False,
     device: torch.device | str = "cpu",
     revision: str | None = None,
     progress: Callable[[int, int], object] = lambda done, total: None,
     warn: Callable[[str], object] = _log.warning,
 ) -> Summary:
     """Write `checkpoint` to the new folder `destination`, with its routed experts, and more if asked, in FP4.
+
+    `keep` has shell-style patterns for modules to leave as they are. A `dry_run` reads headers alone, writes nothing,
+    and gives the same summary.
 
     `progress` hears how many bytes are written, and of how many. `warn` hears, before any is, what other
     engines would refuse or misread.
@@ -76,8 +84,10 @@ def quantize_checkpoint(
     check_method(method)
     if dialect not in DIALECTS:
         raise ValueError(f"dialect must be one of {', '.join(DIALECTS)}, got {dialect!r}")
+    if isinstance(keep, str):
+        raise TypeError(f"keep must be a list of patterns, got {keep!r}")
     dense = [ATTENTION] * attention + [SHARED_EXPERTS] * shared_experts
-    recipe, path = Recipe(format_named(format), dialect, method, dense), Path(destination).expanduser()
+    recipe, path = Recipe(format_named(format), dialect, method, dense, keep), Path(destination).expanduser()
     check_absent(path)
     if is_gguf(checkpoint):
         raise CheckpointError(f"{checkpoint}: is a GGUF file; give the safetensors checkpoint")
@@ -89,7 +99,8 @@ def quantize_checkpoint(
     if path.resolve().is_relative_to(source.root.resolve()):
         raise ValueError(f"{path}: lies inside the source, which is never changed; give a folder outside it")
     config.describe()  # an unknown family is refused before any shard is fetched
-    companions, files = _companions(source, bool(declared.method)), open_tensors(source)
+    companions = {} if dry_run else _companions(source, bool(declared.method))
+    files = open_tensors(source, download=not dry_run)
     plan = make_plan(files, config, recipe)
     settings, own_files = declaration(plan.scheme, config.model_type, plan.entries, plan.kept)
     if refusal := vllm_refusal(settings, str(config.top.get("model_type")), plan.fused):
@@ -100,7 +111,25 @@ def quantize_checkpoint(
     stem = "consolidated" if source.config_file == PARAMS else "model"
     shards = _shards(plan.steps, stem)
     slots = {file: dict(item for step in steps for item in step.slots.items()) for file, steps in shards.items()}
-    total, done = sum(slot.nbytes for shard in slots.values() for slot in shard.values()), 0
+    total, done = plan.nbytes, 0
+    summary = Summary(
+        destination=str(path),
+        dialect=plan.scheme.dialect,
+        format=recipe.format.name,
+        method=method,
+        expert_layers=len(plan.experts),
+        dense_modules={kind: len(modules) for kind, modules in plan.dense.items()},
+        kept_modules=plan.ragged,
+        spared_modules=plan.spared,
+        fp8_modules=len(plan.fp8),
+        shards=len(shards),
+        source_bytes=sum(files.entry(name).nbytes for name in files.file_of),
+        bytes=total,
+        dry_run=dry_run,
+        vllm_refusal=refusal,
+    )
+    if dry_run:
+        return summary
 
     def pieces(steps: list[Step]) -> Pieces:
         nonlocal done
@@ -126,19 +155,7 @@ def quantize_checkpoint(
         source.check_unchanged()
         # Last, since it makes the folder a checkpoint.
         folder.write_json(source.config_file, _undeclared(config.top) | {"quantization_config": settings})
-    return Summary(
-        destination=str(path),
-        dialect=plan.scheme.dialect,
-        format=recipe.format.name,
-        method=method,
-        expert_layers=len(plan.experts),
-        dense_modules={kind: len(modules) for kind, modules in plan.dense.items()},
-        kept_modules=plan.ragged,
-        fp8_modules=len(plan.fp8),
-        shards=len(shards),
-        source_bytes=sum(files.entry(name).nbytes for name in files.file_of),
-        bytes=total,
-    )
+    return summary
 
 
 def _companions(source: Folder, quantized: bool) -> dict[str, OpenedFile]:

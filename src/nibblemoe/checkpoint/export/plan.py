@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 
 from nibblemoe.checkpoint.declare import Json
 from nibblemoe.checkpoint.export.engines import as_published, projection_names, renames_block
-from nibblemoe.checkpoint.export.steps import Step, copy, copy_bias, keep_fp8, renamed, round_modules, round_stack
+from nibblemoe.checkpoint.export.keep import covered
+from nibblemoe.checkpoint.export.steps import Step, copy, copy_field, keep_fp8, renamed, round_modules, round_stack
 from nibblemoe.checkpoint.io import Entry, TensorTable
 from nibblemoe.checkpoint.layout import Layout, check_layer, find_layer
 from nibblemoe.checkpoint.linear import find_linears
@@ -41,6 +42,7 @@ class Recipe:
     dialect: str  # one of DIALECTS
     method: str
     dense: Collection[str]  # of ATTENTION and SHARED_EXPERTS
+    keep: Collection[str] = ()  # patterns for what is not to be rounded after all
 
 
 @dataclass
@@ -52,8 +54,13 @@ class Plan:
     dense: dict[str, list[str]] = field(default_factory=dict)  # the other FP4 modules, by kind
     fp8: dict[str, Json] = field(default_factory=dict)  # the modules that stay FP8, with their entries
     ragged: list[str] = field(default_factory=list)  # modules asked for, and kept since they are not in whole blocks
+    spared: list[str] = field(default_factory=list)  # those that the recipe's patterns keep from being rounded
     undeclared: list[str] = field(default_factory=list)  # stacks of FP8 that are copied, and that no dialect can list
     kept: set[str] = field(default_factory=set)  # all the modules whose matrices are only copied
+
+    @property
+    def nbytes(self) -> int:
+        return sum(slot.nbytes for step in self.steps for slot in step.slots.values())
 
     @property
     def entries(self) -> dict[str, Json]:
@@ -67,23 +74,34 @@ class Plan:
 
 
 def make_plan(files: TensorTable, config: ModelConfig, recipe: Recipe) -> Plan:
-    family, layouts = config.describe().family, _layouts(files, config, recipe.format)
+    family, layouts = config.describe().family, _layouts(files, config)
+    keep = covered(recipe.keep, files.file_of, layouts)
     experts = {entry.name for layout in layouts for entry in layout.names.values()}
     left = {name: files.entry(name) for name in files.file_of if name not in experts}
     fp8 = _fp8_matrices(files, left, config.quantization)
-    own = None if recipe.dense or fp8 else family.own_method  # a family's own layout has room for its experts only
+    has_fp8 = fp8 or any(layout.container in keep and layout.scheme is not UNQUANTIZED for layout in layouts)
+    own = None if recipe.dense or has_fp8 else family.own_method  # a family's own layout has room for its experts only
     plan = Plan(scheme_to_write(recipe.dialect, recipe.format, own))
     for layout in layouts:
+        names = projection_names(layout, config.model_type)
+        stacked = layout.fused and recipe.dialect == MODELOPT and family.stays_fused
+        if layout.container in keep:
+            _spare_experts(plan, layout, None if stacked else names, recipe.dialect)
+            continue
+        layout.fp4_format(recipe.format)
         plan.experts.append(layout.container)
-        if layout.fused and recipe.dialect == MODELOPT and family.stays_fused:
+        if stacked:
             plan.fused = True
             plan.steps += _stacked_experts(layout, plan.scheme, recipe)
         else:
-            plan.steps += _separate_experts(layout, projection_names(layout, config.model_type), plan.scheme, recipe)
+            plan.steps += _separate_experts(layout, names, plan.scheme, recipe)
     roots, done = {module.partition("layers.")[0] for module in plan.experts}, dict[str, StoredMatrix]()
     for kind in recipe.dense:
         plan.dense[kind] = []
         for modules in _dense_groups(left.values(), fp8, roots, kind):
+            if any(matrix.weight.name in keep for matrix in modules.values()):
+                plan.spared += modules
+                continue
             if any(matrix.shape[1] % recipe.format.block for matrix in modules.values()):
                 plan.ragged += modules
                 continue
@@ -99,13 +117,13 @@ def make_plan(files: TensorTable, config: ModelConfig, recipe: Recipe) -> Plan:
             del left[entry.name]
     plan.steps += map(copy, left.values())
     plan.undeclared = [name for name, each in left.items() if each.dtype == "F8_E4M3" and len(each.shape) > 2]
-    plan.kept = _kept_modules(left.values(), plan.fp8) - set(plan.experts)
+    plan.kept |= _kept_modules(left.values(), plan.fp8) - set(plan.experts)
     if any(renames_block(layout, config.model_type) for layout in layouts):
         plan.rename(as_published)
     return plan
 
 
-def _layouts(files: TensorTable, config: ModelConfig, format: Format) -> list[Layout]:
+def _layouts(files: TensorTable, config: ModelConfig) -> list[Layout]:
     layouts = []
     for index, names in names_by_layer(files.file_of).items():
         described = config.describe(layer=index)
@@ -113,7 +131,6 @@ def _layouts(files: TensorTable, config: ModelConfig, format: Format) -> list[La
         if isinstance(layer.scheme, Fp4Scheme):
             raise layer.sample.error(already_quantized(layer.scheme))
         layouts.append(check_layer(layer, described))
-        layouts[-1].fp4_format(format)
     if not layouts:
         raise files.error("no layer has routed experts")
     return layouts
@@ -149,11 +166,37 @@ def _stacked_experts(layout: Layout, scheme: Fp4Scheme, recipe: Recipe) -> Itera
 
 def _separate_experts(layout: Layout, names: Mapping[str, str], scheme: Fp4Scheme, recipe: Recipe) -> Iterator[Step]:
     for expert in range(layout.experts):
-        matrices = expert_matrices(layout, expert).items()
-        *inputs, down = modules = [(f"{layout.container}.{expert}.{names[role]}", matrix) for role, matrix in matrices]
-        yield from (copy_bias(matrix, f"{module}.{BIAS}") for module, matrix in modules if BIAS in matrix.fields)
+        *inputs, down = modules = _expert_modules(layout, names, expert)
+        yield from (copy_field(module, matrix, BIAS) for module, matrix in modules if BIAS in matrix.fields)
         yield round_modules(dict(inputs), scheme, recipe.method)
         yield round_modules(dict([down]), scheme, recipe.method)
+
+
+def _expert_modules(layout: Layout, names: Mapping[str, str], expert: int) -> list[tuple[str, StoredMatrix]]:
+    matrices = expert_matrices(layout, expert).items()
+    return [(f"{layout.container}.{expert}.{names[role]}", matrix) for role, matrix in matrices]
+
+
+def _spare_experts(plan: Plan, layout: Layout, names: Mapping[str, str] | None, dialect: str) -> None:
+    """Their values as they are, laid out like the rounded layers: under these `names`, or without any as stacks."""
+    plan.spared.append(layout.container)
+    if layout.scheme is not UNQUANTIZED and (layout.fused or "gate_up" in layout.roles):
+        raise layout.sample.error("holds several FP8 matrices, which no dialect can declare, so it cannot be kept")
+    if names is None:
+        plan.steps += map(copy, layout.names.values())
+        plan.kept.add(layout.container)
+        return
+    for expert in range(layout.experts):
+        for module, matrix in _expert_modules(layout, names, expert):
+            plan.steps += [copy_field(module, matrix, BIAS)] if BIAS in matrix.fields else []
+            if layout.scheme is UNQUANTIZED:
+                plan.steps.append(copy_field(module, matrix, UNQUANTIZED.weight))
+                plan.kept.add(module)
+                continue
+            steps, entry = keep_fp8(module, matrix, dialect)
+            plan.steps += steps
+            if plan.fp8.setdefault(layout.container if dialect == MODELOPT else module, entry) != entry:
+                raise matrix.weight.error("is not scaled as the layer's other FP8 experts are, so it cannot be kept")
 
 
 def _dense_groups(

@@ -77,15 +77,15 @@ def renamed(step: Step, rename: Callable[[str], str]) -> Step:
     return Step(step.entry, {rename(name): slot for name, slot in step.slots.items()}, run)
 
 
-def copy_bias(matrix: StoredMatrix, name: str) -> Step:
-    """One projection's, out of a tensor that may hold several."""
+def copy_field(module: str, matrix: StoredMatrix, field: str) -> Step:
+    """One projection's bias or unquantised weight, out of a tensor that may hold several."""
 
     def run(device: torch.device) -> Pieces:
-        check_finite(entry, bias := matrix.read_field(BIAS))
-        yield name, bias
+        check_finite(entry, values := matrix.read_field(field).contiguous())
+        yield name, values
 
-    entry = matrix.fields[BIAS]
-    return Step(entry, {name: Slot(entry.dtype, matrix.shape[:1], DTYPES[entry.dtype].itemsize)}, run)
+    name, entry, shape = f"{module}.{field}", matrix.fields[field], matrix.shape[:1] if field == BIAS else matrix.shape
+    return Step(entry, {name: Slot(entry.dtype, shape, DTYPES[entry.dtype].itemsize)}, run)
 
 
 def round_modules(modules: dict[str, StoredMatrix], scheme: Fp4Scheme, method: str) -> Step:

@@ -5,7 +5,7 @@ overrides   a caller's changes to them
 skeleton    the config's language model on the meta device
 naming      the model's name for a tensor in the files
 inventory   what becomes of every tensor in the files, settled from the headers
-survey      what `load_model` checks, for `inspect`
+survey      what `load_model` checks, for `inspect`; `footprint` is the memory that it would fill
 experts     what a family's experts compute, and the module that takes their place
 linears     the modules that take the place of quantised linear layers
 cpu_linear  a faster step for the other linear layers on the CPU
