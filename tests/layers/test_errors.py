@@ -27,7 +27,7 @@ def with_scale_byte(weight, expert, byte):
         ({"activation": "swish"}, "activation must be one of silu, .*, got 'swish'"),
         ({"limit": 0}, "limit must be a positive number or None, got 0"),
         ({"limit": float("nan")}, "limit must be a positive"),
-        ({"alpha": 1.7}, "alpha belongs to activation 'swiglu_oai'"),
+        ({"alpha": 1.7}, "alpha belongs to activation .*'swiglu_oai'.*, not to 'silu'"),
         ({"activation": "swiglu_oai", "alpha": float("inf")}, "alpha must be a positive, finite"),
         ({"gate": None, "limit": 7.0}, "limit clamps a gate"),
         ({"gate": None, "activation": "swiglu_oai"}, "needs a gate"),
