@@ -1,12 +1,13 @@
 import io
 import json
+import os
 import shutil
 import subprocess
 import sys
 
 import pytest
 
-from tests.cli.recipes import recipe
+from tests.cli.recipes import DOCS, recipe
 from tests.cli.test_main import run
 
 pytestmark = pytest.mark.skipif(not shutil.which("sh"), reason="needs a shell")
@@ -54,3 +55,18 @@ def test_a_dry_run_that_keeps_a_layer(follow, tmp_path):
     assert lines[0].startswith("Would quantise the routed experts of 1 layers, 3 matrices of attention")
     assert "for --keep: model.layers.0.block_sparse_moe.experts" in lines[2]
     assert not list(tmp_path.glob("model-*"))
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+def test_make_answer(capsys, tiny, tmp_path, monkeypatch):
+    """A folder of the model's name wins over the hub, and a script notes what make would run."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny.original, "ibm-granite/granite-3.1-1b-a400m-instruct")
+    (script := tmp_path / "nibblemoe").write_text("#!/bin/sh\nprintf '%s\\0' \"$@\" >> commands; echo >> commands\n")
+    script.chmod(0o755)
+    make = ["make", "-f", DOCS.parent / "Makefile", "answer", f"BIN={tmp_path}", "ENVIRONMENT=", 'QUESTION=w1\'s "w2"']
+    subprocess.run(make, env={"PATH": os.environ["PATH"]}, check=True, capture_output=True)
+    quantize, generate = (line.split("\0")[:-1] for line in (tmp_path / "commands").read_text().splitlines())
+    assert run(capsys, *quantize, "--method", "nearest")[0] == 0
+    status, out, _ = run(capsys, *generate, "--max-new-tokens", "4")
+    assert (status, out[0], generate[-1]) == (0, "w", 'w1\'s "w2"')

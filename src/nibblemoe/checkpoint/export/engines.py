@@ -36,10 +36,14 @@ def as_published(name: str) -> str:
 
 def declaration(scheme: Fp4Scheme, model_type: str, entries: Mapping[str, Json], kept: Collection[str]) -> Declaration:
     """vLLM looks MiniMax-M2's experts up under another name than their tensors have, so a list of modules has both."""
-    settings, files = scheme.declare(entries, kept)
-    if model_type == "minimax_m2" and (layers := settings.get("quantized_layers")):
-        layers |= {name.replace(".block_sparse_moe.", ".mlp."): entry for name, entry in layers.items()}
-    return settings, files
+    if model_type == "minimax_m2":
+        entries = {**entries, **{_under_mlp(name): entry for name, entry in entries.items()}}
+        kept = {*kept, *map(_under_mlp, kept)}
+    return scheme.declare(entries, kept)
+
+
+def _under_mlp(module: str) -> str:
+    return module.replace(".block_sparse_moe.experts", ".mlp.experts")
 
 
 def vllm_refusal(settings: Json, model_type: str, fused: bool) -> str | None:
@@ -49,6 +53,8 @@ def vllm_refusal(settings: Json, model_type: str, fused: bool) -> str | None:
     routed = {entry["quant_algo"] for name, entry in layers.items() if name.endswith(".experts")}
     if model_type == "gpt_oss" and method != "mxfp4":
         return _REFUSED.format("gpt-oss in any layout but its own", "`--format mxfp4` alone")
+    if any(module.endswith(".experts") for module in settings.get("modules_to_not_convert", ())):
+        return _REFUSED.format("gpt-oss with unquantised experts", "`--format mxfp4` alone")
     if method != MODELOPT:
         what = None
     elif any("MXFP4" in entry["quant_algo"] for entry in layers.values()):

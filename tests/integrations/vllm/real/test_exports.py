@@ -28,7 +28,7 @@ def assert_loads_unless_warned(folder, model, warnings):
     if not warnings:
         return exports.assert_same_weights(exports.loaded(folder), model)
     assert "vLLM 0.35 does not load" in warnings[0]
-    with pytest.raises((ValueError, KeyError, AssertionError, AttributeError)):
+    with pytest.raises((ValueError, KeyError, AssertionError, AttributeError, RuntimeError)):
         exports.loaded(folder)
 
 
@@ -69,6 +69,22 @@ def test_an_fp8_source(family, block, dialect, original, tmp_path):
     exports.to_fp8(source := shutil.copytree(folder, tmp_path / "fp8"), block)
     loads = check(source, model, tmp_path / "out", dialect=dialect, shared_experts=dialect != "modelopt")
     assert loads == ((block, dialect) != ((64, 64), "modelopt"))
+
+
+@dialects
+@pytest.mark.parametrize(
+    ("family", "block"),
+    [(family, None) for family, own in exports.FAMILIES.items() if "num_hidden_layers" not in own]
+    + [(family, (128, 128)) for family in ("qwen3_moe", "minimax_m2")],
+)
+def test_kept_layers(family, block, dialect, original, tmp_path):
+    source, model = original(family, layers=2)
+    if block:
+        exports.to_fp8(source := shutil.copytree(source, tmp_path / "fp8"), block)
+    format = "mxfp4" if family == "gpt_oss" else "nvfp4"
+    keep, dense = ["*.layers.1.*.experts", "*.layers.0.self_attn.k_proj"], family != "gpt_oss"
+    loads = check(source, model, tmp_path / "out", format, dialect=dialect, attention=dense, keep=keep)
+    assert loads == (family != "gpt_oss" and (family, dialect) != ("llama4_text", "modelopt"))
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
