@@ -18,10 +18,11 @@ PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses $(WORKE
 # The oldest transformers' huggingface_hub lacks the pytest plug-in that the one in .venv declares.
 OLDEST_PYTEST := PYTHONPATH=$(CURDIR)/.transformers $(PYTEST) -p no:huggingface_hub
 WHOLE_MODELS := tests/integrations/transformers tests/released/test_models.py tests/cli/test_generate.py tests/cli/test_chat.py
+WHOLE_MODELS += tests/published/test_models.py
 ENVIRONMENT := $(VENV)/.installed
 PEERS := $(NIBBLEMOE_PEERS)/.fetched
 
-.PHONY: demo answer test test-transformers test-families test-vllm test-lm-eval lint peers compile-check
+.PHONY: demo answer test test-transformers test-families test-architectures test-vllm test-lm-eval lint peers compile-check
 .PHONY: benchmark benchmark-ops benchmark-model benchmark-shards benchmark-cpu benchmark-serve
 
 # One layer, checked and timed: on the GPU if there is one, else on the CPU.
@@ -48,6 +49,10 @@ test-transformers: .transformers/.installed
 test-families: .transformers/.installed
 	NIBBLEMOE_FAMILIES=all $(PYTEST) tests/integrations/transformers $(ARGS)
 	NIBBLEMOE_FAMILIES=all $(OLDEST_PYTEST) tests/integrations/transformers $(ARGS)
+
+# One of each GPU kernel, compiled for all six architectures, where `test` takes two. Needs no GPU.
+test-architectures: $(ENVIRONMENT)
+	NIBBLEMOE_ARCHITECTURES=all $(BIN)/python -m pytest tests/tools/test_compile_check.py $(ARGS)
 
 # The plug-in against vLLM's own classes, on the CPU. Run it whenever the plug-in or the layer's API changes.
 test-vllm: $(VLLM_VENV)/.installed

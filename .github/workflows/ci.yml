@@ -24,7 +24,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        command: [.ci/run, make test-vllm, make test-families]
+        command: [.ci/run, make test-vllm, make test-families, make test-architectures]
     steps:
       - uses: actions/checkout@v5
         with:
@@ -34,7 +34,7 @@ jobs:
           python-version: "3.11"
       - run: ${{ matrix.command }}
 
-  # Every kernel for six architectures is too slow for each change. .ci/run compiles a subset.
+  # Every tile of every kernel is too slow for each change. test-architectures compiles one of each kernel.
   compile-check:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
     runs-on: ubuntu-24.04

@@ -1,4 +1,4 @@
-"""The kernels compile cleanly for every architecture, and the check that says so can fail."""
+"""The kernels compile cleanly, and the check that says so can fail. NIBBLEMOE_ARCHITECTURES=all tries every GPU."""
 
 import os
 import re
@@ -17,6 +17,8 @@ from tools import compile_check, sass
 from tools.cases import fp4
 
 ROOT = Path(__file__).parents[2]
+# Each takes a minute or two. Hopper has kernels of its own, and sm_86 the fewest features and the least shared memory.
+ARCHITECTURES = list(GPUS) if os.environ.get("NIBBLEMOE_ARCHITECTURES") == "all" else [86, 90]
 PRODUCT = "HGMMA.64x16x16.F32.BF16 R24, R40, gdesc[UR4], R24, gsb0"
 OTHER = "HGMMA.64x16x16.F32.BF16 R32, R44, gdesc[UR4], R32, gsb0"
 
@@ -25,7 +27,7 @@ def wait(pending):
     return f"WARPGROUP.DEPBAR.LE gsb0, {pending:#x}"
 
 
-@pytest.mark.parametrize("arch", GPUS)
+@pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_covering_configurations_compile_without_faults(arch):
     command = [sys.executable, "-m", "tools.compile_check", "--arch", str(arch)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "src"), *sys.path])}
