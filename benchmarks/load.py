@@ -32,7 +32,11 @@ def _qwen3(layers: int, experts: int, hidden: int, inner: int, **rest: int) -> d
 
 CONFIGS = {
     "qwen3-30b": _qwen3(48, 128, 2048, 768, head_dim=128),  # ModelOpt's NVFP4, with four tensors for each matrix
-    "gpt-oss-120b": {"model_type": "gpt_oss", "num_hidden_layers": 36, "quantization_config": {"quant_method": "mxfp4"}},
+    "gpt-oss-120b": {
+        "model_type": "gpt_oss",
+        "num_hidden_layers": 36,
+        "quantization_config": {"quant_method": "mxfp4"},
+    },
     "tiny": _qwen3(61, 384, 64, 32, vocab_size=256, num_attention_heads=4),
 }
 SHARD_BYTES, PIECE_BYTES = 5 * 10**9, 1 << 24
@@ -119,7 +123,10 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := [shape for shape in arguments.shapes if shape not in CONFIGS]:
         parser.error(f"a shape is one of {', '.join(CONFIGS)}, got {unknown[0]!r}")
-    device, options = "cuda" if torch.cuda.is_available() else "cpu", {"dense": arguments.dense} if arguments.dense else {}
+    device, options = (
+        "cuda" if torch.cuda.is_available() else "cpu",
+        {"dense": arguments.dense} if arguments.dense else {},
+    )
     print(torch.cuda.get_device_name() if device == "cuda" else "CPU", f"torch {torch.__version__}", sep=", ")
     for shape in arguments.shapes or CONFIGS:
         layers = arguments.layers or CONFIGS[shape]["num_hidden_layers"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -12,21 +13,20 @@ from typing import overload
 import torch
 
 from nibblemoe.checkpoint.errors import CheckpointError, ranges
+from nibblemoe.checkpoint.groups import Group, read_groups
 from nibblemoe.checkpoint.io import CONFIG, Folder, open_source, open_tensors
+from nibblemoe.checkpoint.io.bulk import batch_size
 from nibblemoe.checkpoint.layout import Layout, check_layer, find_layer, unquantized
 from nibblemoe.checkpoint.linear import find_linears
 from nibblemoe.checkpoint.models.config import ModelConfig
 from nibblemoe.checkpoint.models.names import names_by_layer
-from nibblemoe.checkpoint.read import expert_matrices, read_expert
-from nibblemoe.checkpoint.schemes import BIAS, Fp4Scheme, Fp8Scheme, Quantization
-from nibblemoe.formats import Fp4Tensor
+from nibblemoe.checkpoint.schemes import Fp4Scheme, Fp8Scheme, Quantization
 from nibblemoe.formats.spec import FORMATS, Format, format_named
 from nibblemoe.layers.checks import check_options
 from nibblemoe.layers.experts import Fp4Experts
 from nibblemoe.layers.protocol import Experts, Whole
-from nibblemoe.layers.shard import ExpertsShard, Read, stream_layer, stream_shard
+from nibblemoe.layers.shard import ExpertsShard, stream_layer, stream_shard
 from nibblemoe.layers.share import ShardArgument, Share
-from nibblemoe.layers.unpacked import Matrix, narrow_matrices
 from nibblemoe.quantization.weights import check_method
 
 DENSE_FORMATS = ("fp8", "nvfp4")
@@ -72,8 +72,8 @@ def load_experts(
 ) -> Experts:
     """Load the routed experts of one layer, with the activation, clamp and weighting of the model's family.
 
-    Only that layer's tensors are read, one expert at a time, and only the files that hold them are downloaded. A layer
-    that an FP4 checkpoint leaves in FP8 or 16 bits runs as stored, as a module that is called like `Fp4Experts`.
+    Only that layer's tensors are read, a few experts at a time, and only the files that hold them are downloaded. A
+    layer that an FP4 checkpoint leaves in FP8 or 16 bits runs as stored, as a module that is called like `Fp4Experts`.
 
     Args:
         checkpoint: A folder with config.json and safetensors files, or a hub id such as "owner/name".
@@ -109,7 +109,7 @@ def load_experts(
     layout = check_layer(find_layer(files, layer, config.for_text(names[layer]), config.quantization), config)
     if not options.quantize and not isinstance(layout.scheme, Fp4Scheme) and not holds_fp4(source, config.quantization):
         raise layout.sample.error(f"layer {layer} has no FP4 experts: {unquantized(layout.sample)}")
-    experts = build_layer(layout, torch.device(device), options)
+    experts = build_layer(layout, torch.device(device), options, packed_size(layout, options))
     source.check_unchanged()
     return experts
 
@@ -169,26 +169,23 @@ def whole_layer(layout: Layout, options: LoadOptions) -> Whole:
     return Whole(format, layout.experts, layout.hidden, layout.inner, family.gated, keywords)
 
 
+def packed_size(layout: Layout, options: LoadOptions) -> int:
+    """About the bytes that the whole layer takes once it is built."""
+    if (whole := whole_layer(layout, options)).format not in FORMATS:
+        return sum(entry.nbytes for entry in layout.names.values())
+    weights = whole.experts * whole.hidden * whole.inner * (2 + whole.gated)
+    return weights // 2 + weights // FORMATS[whole.format].block
+
+
 def build_layer(
-    layout: Layout, device: torch.device, options: LoadOptions, widest: torch.dtype | None = None
+    layout: Layout, device: torch.device, options: LoadOptions, total: int, widest: torch.dtype | None = None
 ) -> Experts:
-    """Float32 weights that stay unpacked are cast to `widest`."""
-    whole = whole_layer(layout, options)
-    if whole.format in FORMATS:
-        read: Read = partial(read_expert, layout, format=whole.format, method=options.method)
-    else:
-        read = partial(_read_unpacked, layout, widest)
-    if options.share is None:
-        return stream_layer(read, whole, device)
-    return stream_shard(read, whole, options.share, device)
-
-
-def _read_unpacked(layout: Layout, widest: torch.dtype | None, expert: int, inner: range) -> dict[str, Matrix]:
-    matrices = {}
-    for role, stored in expert_matrices(layout, expert).items():
-        weight, rest = stored.decoded(), stored.read(without=layout.scheme.weight)
-        assert not isinstance(weight, Fp4Tensor)
-        if isinstance(weight, torch.Tensor) and weight.dtype == torch.float32:
-            weight = weight.to(widest or weight.dtype)
-        matrices[role] = Matrix(weight, rest.get(BIAS), layout.scheme.input_factor(rest))
-    return narrow_matrices(matrices, inner)
+    """The layer is part of `total` bytes of weights. Float32 weights that stay unpacked are cast to `widest`."""
+    whole, share = whole_layer(layout, options), options.share or Share()
+    packed = partial(Group.packed, format=whole.format, method=options.method)
+    take = packed if whole.format in FORMATS else partial(Group.unpacked, widest=widest)
+    size = batch_size(total // (share.expert.size * share.tensor.size), device)
+    with closing(read_groups(layout, device, size, take, *share.ranges(whole))) as parts:
+        return (
+            stream_layer(parts, whole, device) if options.share is None else stream_shard(parts, whole, share, device)
+        )

@@ -5,20 +5,17 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from nibblemoe.checkpoint.errors import blaming
+from nibblemoe.checkpoint.errors import CheckpointError
 from nibblemoe.checkpoint.io import Entry
 from nibblemoe.checkpoint.layout import Layout, row_slices
 from nibblemoe.checkpoint.schemes import BIAS, FLOATS, Fields, Fp4Scheme, Fp8Scheme, Scheme, Tensors, number_shapes
 from nibblemoe.formats import Fp4Tensor
 from nibblemoe.formats.fp8 import Fp8Matrix
-from nibblemoe.layers.share import narrow_inner
-from nibblemoe.layers.store import Projection
-from nibblemoe.quantization import quantize
 
 # Where an infinity means something: no clipping; or, if negative, no decay, no sink, an expert that is never chosen.
 _BOUND = re.compile(r"(?:in|out)put_(?:min|max)$")
@@ -52,24 +49,28 @@ class StoredMatrix:
         tensors = {
             field: self.read_field(field, whole) for field in self.fields if field not in (without, *self.scheme.unread)
         }
-        if BIAS in tensors and not tensors[BIAS].isfinite().all():
-            raise self.fields[BIAS].error(f"holds NaN or inf, and biases must be finite{self.whose}")
-        if fault := self.scheme.fault(tensors):
+        if fault := self.fault(tensors):
             if not whole:
                 self.read(without=self.scheme.weight, whole=True)  # the same fault, placed as in the file
-            raise self.fields[fault[0]].error(fault[1] + self.whose)
-        if isinstance(self.scheme, Fp8Scheme) and (codes := tensors.get(self.scheme.weight)) is not None:
-            check_finite(self.weight, codes.view(torch.float8_e4m3fn), self.whose)
+            raise fault
         return tensors
+
+    def fault(self, tensors: Tensors) -> CheckpointError | None:
+        """What is wrong with these of its fields. Given stacks, it tells only whether some matrix is at fault."""
+        if BIAS in tensors and not tensors[BIAS].isfinite().all():
+            return self.fields[BIAS].error(f"holds NaN or inf, and biases must be finite{self.whose}")
+        if fault := self.scheme.fault(tensors):
+            return self.fields[fault[0]].error(fault[1] + self.whose)
+        if isinstance(self.scheme, Fp4Scheme) or (weight := tensors.get(self.scheme.weight)) is None:
+            return None
+        fp8 = isinstance(self.scheme, Fp8Scheme)
+        return _infinite(self.weight, weight.view(torch.float8_e4m3fn) if fp8 else weight, self.whose)
 
     def decoded(self) -> Fp4Tensor | Fp8Matrix | torch.Tensor:
         """Its own rows and columns in canonical form, as stored and all finite. They may not be contiguous."""
         if isinstance(self.scheme, Fp8Scheme):
             return self.scheme.decode(self.read(without=BIAS, whole=True)).part(self.rows, self.columns)
-        weight = self.scheme.decode(self.read(without=BIAS))
-        if isinstance(weight, torch.Tensor):
-            check_finite(self.weight, weight, self.whose)
-        return weight
+        return self.scheme.decode(self.read(without=BIAS))
 
     def values(self) -> torch.Tensor:
         """The same as floating-point numbers, whatever the scheme."""
@@ -77,16 +78,27 @@ class StoredMatrix:
         return weight if isinstance(weight, torch.Tensor) else weight.dequantize()
 
     def read_field(self, field: str, whole: bool = False) -> torch.Tensor:
-        entry, expert = self.fields[field], () if self.expert is None else (self.expert,)
+        expert = (self.expert,) if self.expert is not None and self.is_stacked(field) else ()
+        return self.arranged(field, self.fields[field].read(*expert, *self.index(field, whole)))
+
+    def is_stacked(self, field: str) -> bool:
+        """Whether the field has an axis of experts. A scale may be one number for them all."""
+        return self.expert is not None and self.fields[field].shape not in ((), (1,))
+
+    def index(self, field: str, whole: bool = False) -> tuple[slice, ...]:
+        """Its part of a field, by the stored axes that follow any of experts."""
+        if whole or field not in (BIAS, *self.scheme.widths):
+            return ()
         if field == BIAS:
-            return entry.read(*expert, slice(None) if whole else _as_slice(self.rows))
-        if field not in self.scheme.widths:  # a scale, which may be one number for all the experts
-            scale = entry.read() if entry.shape in ((), (1,)) else entry.read(*expert)
-            if self.half is not None and scale.shape == (2,) and field != self.scheme.scales:
-                return scale[self.half]
-            return scale.T if self.transposed and scale.ndim == 2 else scale
-        index = () if whole else (_as_slice(self.rows), _as_slice(self.columns, self.scheme.widths[field]))
-        return entry.read(*expert, *index[::-1]).T if self.transposed else entry.read(*expert, *index)
+            return (as_slice(self.rows),)
+        return (as_slice(self.rows), as_slice(self.columns, self.scheme.widths[field]))[:: -1 if self.transposed else 1]
+
+    def arranged(self, field: str, part: torch.Tensor, stack: int = 0) -> torch.Tensor:
+        """That part the right way round, or its own of a pair of scales. The first `stack` axes count matrices."""
+        shape = part.shape[stack:]
+        if self.half is not None and shape == (2,) and field not in (BIAS, self.scheme.scales):
+            return part[..., self.half]
+        return part.mT if self.transposed and len(shape) == 2 else part
 
 
 def read_values(source: Entry | StoredMatrix) -> torch.Tensor:
@@ -115,10 +127,15 @@ def scan(sources: Iterable[Entry | StoredMatrix]) -> None:
             check_finite(entry, values.view(torch.float8_e4m3fn) if fp8 else values)
 
 
-def check_finite(entry: Entry, values: torch.Tensor, whose: str = "") -> None:
+def check_finite(entry: Entry, values: torch.Tensor) -> None:
     """`values` are the entry's, or some of them. No memory is taken, since a table may fill most of it."""
+    if fault := _infinite(entry, values):
+        raise fault
+
+
+def _infinite(entry: Entry, values: torch.Tensor, whose: str = "") -> CheckpointError | None:
     if not values.is_floating_point() or not values.numel():
-        return
+        return None
     if values.dtype == torch.float8_e4m3fn:  # its NaNs are the largest byte, with a sign and without
         sound = values.view(torch.int8).amax().item() < 0x7F and values.view(torch.uint8).amax().item() < 0xFF
     else:
@@ -128,8 +145,7 @@ def check_finite(entry: Entry, values: torch.Tensor, whose: str = "") -> None:
             sound = not math.isnan(highest)
         else:
             sound = highest < math.inf and (lowest > -math.inf or _LOGARITHM.search(entry.name) is not None)
-    if not sound:
-        raise entry.error(f"holds NaN or inf, and weights must be finite{whose}")
+    return None if sound else entry.error(f"holds NaN or inf, and weights must be finite{whose}")
 
 
 def header_of(entry: Entry) -> dict[str, Any]:
@@ -137,7 +153,7 @@ def header_of(entry: Entry) -> dict[str, Any]:
     return {field: getattr(entry, field) for field in Entry.__dataclass_fields__}
 
 
-def _as_slice(span: range, unit: int = 1) -> slice:
+def as_slice(span: range, unit: int = 1) -> slice:
     return slice(span.start // unit, span.stop // unit, span.step)
 
 
@@ -156,23 +172,3 @@ def expert_matrices(layout: Layout, expert: int) -> dict[str, StoredMatrix]:
             within, half = expert if layout.fused else None, None if role == stored_role else number
             matrices[role] = StoredMatrix(scheme, fields, rows[own], columns, within, layout.transposed, whose, half)
     return matrices
-
-
-def read_expert(
-    layout: Layout, expert: int, inner: range | None = None, *, format: str, method: str
-) -> dict[str, Projection]:
-    """The expert's matrices on the CPU. Weights that are not FP4 are rounded to `format` by `method`.
-
-    `inner` is a tensor-parallel slice of the inner size, in whole blocks. Of FP4 weights, only it is read.
-    """
-    scheme, inner, projections = layout.scheme, inner or range(layout.inner), dict[str, Projection]()
-    for role, matrix in expert_matrices(layout, expert).items():
-        if isinstance(scheme, Fp4Scheme):
-            rows, columns = (matrix.rows, inner) if role == "down" else (matrix.rows[_as_slice(inner)], matrix.columns)
-            tensors = replace(matrix, rows=rows, columns=columns).read()
-            projections[role] = Projection(scheme.decode(tensors), tensors.get(BIAS), scheme.input_factor(tensors))
-        else:  # rounded whole, because its global scale depends on all of it
-            with blaming(f"{matrix.weight}: cannot be quantised{matrix.whose}", ValueError):
-                weight = quantize(matrix.values(), format, method=method)
-            projections |= narrow_inner({role: Projection(weight, matrix.read(without=scheme.weight).get(BIAS))}, inner)
-    return projections

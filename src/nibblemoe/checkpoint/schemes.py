@@ -93,7 +93,10 @@ class Scheme:
         return own == self.dtypes.keys() or dtypes.keys() <= {*own, *self.optional, BIAS}
 
     def fault(self, tensors: Tensors) -> tuple[str, str] | None:
-        """The field and the cause, if a scale is not finite as used. The weights need not be there."""
+        """The field and the cause, if a scale is not finite as used. The weights need not be there.
+
+        Of stacks of matrices, it tells only whether there is such a scale.
+        """
         return None
 
     def decode(self, tensors: Tensors) -> Any:
@@ -106,7 +109,7 @@ class Scheme:
 
     def input_factor(self, tensors: Tensors) -> torch.Tensor | None:
         """The calibrated scale of the activations, if there is one."""
-        return self.factor(tensors[self.input_scale]).reshape(()) if self.input_scale in tensors else None
+        return self.factor(tensors[self.input_scale]).squeeze() if self.input_scale in tensors else None
 
     def __str__(self) -> str:
         return self.dialect
@@ -137,22 +140,23 @@ class Fp4Scheme(Scheme):
 
     def fault(self, tensors: Tensors) -> tuple[str, str] | None:
         magnitudes = tensors[self.scales].view(torch.uint8) & self.format.nan_bits
-        largest = magnitudes.max()  # bytes order as the magnitudes do, with NaN last
-        if largest == self.format.nan_bits:
-            row, block = (magnitudes == largest).nonzero()[0].tolist()
+        largest = magnitudes.amax((-2, -1)).cpu()  # bytes order as the magnitudes do, with NaN last
+        if largest.max() == self.format.nan_bits:
+            *_, row, block = (magnitudes == self.format.nan_bits).nonzero()[0].tolist()
             return self.scales, f"the scale of row {row}, block {block} is NaN, and scales must be finite"
         if not self.global_scale:
             return None
-        value, factor = tensors[self.global_scale], self._global_factor(tensors)
-        if not value.isfinite():
-            return self.global_scale, f"the global scale is {value.item()}, and scales must be finite"
-        if self.denominator and not 0 < (denominator := tensors[self.denominator].item()) < math.inf:
-            return self.denominator, f"is {denominator:g}, and must be positive and finite"
-        if not (factor * largest.view(self.format.scale_dtype).float()).isfinite():
+        values, factors = tensors[self.global_scale].flatten().tolist(), self._global_factor(tensors)
+        if not all(map(math.isfinite, values)):
+            return self.global_scale, f"the global scale is {values[0]}, and scales must be finite"
+        for denominator in tensors[self.denominator].flatten().tolist() if self.denominator else ():
+            if not 0 < denominator < math.inf:
+                return self.denominator, f"is {denominator:g}, and must be positive and finite"
+        if not (factors * largest.view(self.format.scale_dtype).float()).isfinite().all():
             use = "divided" if self.divides else "multiplied"
-            return self.global_scale, f"the block scales are not finite once {use} by this scale, {value.item():g}"
-        if factor.abs() > MAX_NVFP4_GLOBAL_SCALE:
-            return self.global_scale, f"multiplies by {factor.item():g}, over the limit of {MAX_NVFP4_GLOBAL_SCALE:g}"
+            return self.global_scale, f"the block scales are not finite once {use} by this scale, {values[0]:g}"
+        if abs(factor := max(factors.flatten().tolist(), key=abs)) > MAX_NVFP4_GLOBAL_SCALE:
+            return self.global_scale, f"multiplies by {factor:g}, over the limit of {MAX_NVFP4_GLOBAL_SCALE:g}"
         return None
 
     def decode(self, tensors: Tensors) -> Fp4Tensor:

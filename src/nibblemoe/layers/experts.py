@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from nibblemoe.kernels.spec import LayerSpec
 from nibblemoe.kernels.tuning.fp4 import BLOCK_SCALED_WIDTHS
 from nibblemoe.layers import block_scaled_check, stored_form
 from nibblemoe.layers.calibration import scale_for
-from nibblemoe.layers.checks import check_options, check_projections, check_values, input_scales
+from nibblemoe.layers.checks import check_options, check_projections, input_scales
 from nibblemoe.layers.module import PackedModule
 from nibblemoe.layers.protocol import Experts, Whole
 from nibblemoe.layers.store import Projection, WeightStore
@@ -221,23 +221,21 @@ def _weight_arguments(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
 
 
 def stream_experts(
-    read: Callable[[int], Mapping[str, Projection]], count: int, device: torch.device | str | int, **options: Any
+    groups: Iterable[Mapping[str, Projection]], count: int, device: torch.device | str | int, **options: Any
 ) -> Fp4Experts:
-    """Build a layer from `read(e)`, expert e's matrices, holding only one expert unpacked at a time."""
-    layer = None
-    for expert in range(count):
-        projections = {name: projection.as_stack() for name, projection in read(expert).items()}
-        tensors = stored_form.to_tensors(projections)
-        one = {key: each for key, each in tensors.items() if not stored_form.is_optional(key)}
+    """Build a layer of `count` experts from stacks [n, N, K] of them, in order, whose values have been checked."""
+    layer, start = None, 0
+    for stacks in groups:
         if layer is None:
-            like = {key: tensor.to("meta").expand(count, *tensor.shape[1:]) for key, tensor in one.items()}
+            tensors = {
+                key: each for key, each in stored_form.to_tensors(stacks).items() if not stored_form.is_optional(key)
+            }
+            like = {key: each.new_empty((count, *each.shape[1:]), device="meta") for key, each in tensors.items()}
             layer = Fp4Experts(**_weight_arguments(like), **options)
             layer.to_empty(device=torch.device(device))
-        if one.keys() != like.keys() or any(one[key].shape[1:] != like[key].shape[1:] for key in one):
-            raise ValueError(f"the tensors of expert {expert} differ in names or shapes from those of expert 0")
-        check_values(projections, first_expert=expert)
-        for store in layer._up, layer._down:
-            store.write(slice(expert, expert + 1), projections)
+        experts = slice(start, start := start + stacks["up"].weight.shape[0])
+        for store in layer._stores():
+            store.write(experts, stacks)
     if layer is None:
         raise ValueError(f"a layer needs at least one expert, got {count}")
     layer._describe()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,9 @@ from nibblemoe.layers.unpacked import UnpackedExperts, narrow_matrices
 from nibblemoe.ops.experts import check_call
 
 Local = Fp4Experts | UnpackedExperts
-Read = Callable[[int, range], Mapping[str, Any]]  # a slice of an expert, as `Projection`s if FP4 and else as `Matrix`es
+Parts = Iterable[
+    Mapping[str, Any]
+]  # a layer's experts in order: if FP4 as stacked `Projection`s, else each as `Matrix`es
 
 
 class ExpertsShard(Experts):
@@ -65,29 +67,21 @@ class ExpertsShard(Experts):
         check_call(self.hidden_size, self.device, x, ids, weights)
 
 
-def stream_layer(read: Read, whole: Whole, device: torch.device) -> Local:
-    """Build a layer, holding only one expert unpacked at a time."""
-
-    def read_whole(expert: int) -> Mapping[str, Any]:
-        return read(expert, range(whole.inner))
-
+def stream_layer(parts: Parts, whole: Whole, device: torch.device) -> Local:
+    """Build a layer, holding only one part unpacked at a time."""
     if whole.format in FORMATS:
-        return stream_experts(read_whole, whole.experts, device, **whole.options)
-    return UnpackedExperts(read_whole, whole, device)
+        return stream_experts(parts, whole.experts, device, **whole.options)
+    return UnpackedExperts(parts, whole, device)
 
 
-def stream_shard(read: Read, whole: Whole, share: Share, device: torch.device) -> ExpertsShard:
+def stream_shard(parts: Parts, whole: Whole, share: Share, device: torch.device) -> ExpertsShard:
+    """`parts` hold only the share. They are not asked for if it is empty."""
     experts, inner = share.ranges(whole)
-
-    def read_local(index: int, _: range) -> dict[str, Any]:
-        matrices = dict(read(experts[index], inner))
-        if share.tensor.rank:  # the first slice, which is never empty, alone adds the down bias
-            matrices["down"] = replace(matrices["down"], bias=None)
-        return matrices
-
+    if share.tensor.rank:  # the first slice, which is never empty, alone adds the down bias
+        parts = ({**each, "down": replace(each["down"], bias=None)} for each in parts)
     options = whole.options | {"total_experts": whole.routed_experts}
     part = replace(whole, experts=len(experts), inner=len(inner), options=options)
-    return ExpertsShard(whole, share, stream_layer(read_local, part, device) if experts and inner else None, device)
+    return ExpertsShard(whole, share, stream_layer(parts, part, device) if experts and inner else None, device)
 
 
 def as_shard(layer: Local) -> ExpertsShard:
@@ -101,16 +95,17 @@ def cut_shard(shard: ExpertsShard, share: Share) -> ExpertsShard:
     if share == shard._share:
         return shard
 
-    def read(expert: int, inner: range) -> Mapping[str, Any]:
+    (experts, inner), start = share.ranges(shard._whole), shard.inner_range.start
+
+    def read(expert: int) -> Mapping[str, Any]:
         assert shard.local is not None
-        index, start = expert - shard.expert_range.start, shard.inner_range.start
-        one, within = slice(index, index + 1), range(inner.start - start, inner.stop - start)
+        index, within = expert - shard.expert_range.start, range(inner.start - start, inner.stop - start)
         if isinstance(shard.local, UnpackedExperts):
             return narrow_matrices(shard.local.expert(index), within)
-        stacks = shard.local._up.read(one) | shard.local._down.read(one)
-        return narrow_inner({name: stack[0] for name, stack in stacks.items()}, within)
+        one = slice(index, index + 1)
+        return narrow_inner(shard.local._up.read(one) | shard.local._down.read(one), within)
 
-    return stream_shard(read, shard._whole, share, shard.device)
+    return stream_shard(map(read, experts), shard._whole, share, shard.device)
 
 
 def refuse_partial(layer: nn.Module) -> None:

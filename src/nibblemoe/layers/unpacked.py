@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -42,14 +42,14 @@ def narrow_matrices(matrices: Mapping[str, Matrix], inner: range) -> dict[str, M
 class UnpackedExperts(Experts):
     """It is called like `Fp4Experts`. It rounds no activation, whatever `precision` says, and follows no cast."""
 
-    def __init__(self, read: Callable[[int], Mapping[str, Matrix]], whole: Whole, device: torch.device):
-        """`read(e)` gives expert e's "gate" (if there is one), "up" and "down"."""
+    def __init__(self, experts: Iterable[Mapping[str, Matrix]], whole: Whole, device: torch.device):
+        """Each of `experts` has its "gate" (if there is one), "up" and "down"."""
         super().__init__()
         check_device("w4a16", device)
         self._whole, self._blocks = whole, dict[str, tuple[int, int]]()
         extras: dict[str, list[Matrix]] = {}
-        for expert in range(whole.experts):
-            for role, matrix in read(expert).items():
+        for expert, matrices in enumerate(experts):
+            for role, matrix in matrices.items():
                 extras.setdefault(role, []).append(self._write(expert, role, matrix, device))
         for name, roles in _ROLES.items():
             self._register_extras(name, {role: extras[role] for role in roles if role in extras}, device)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -14,6 +14,7 @@ import torch
 from nibblemoe.checkpoint.errors import CheckpointError
 
 _TICK = 0.01  # the longest step, in seconds, of the clock by which Linux dates files
+_MAX_BUFFERS = 1024  # of one system call
 
 
 class OpenedFile:
@@ -46,11 +47,21 @@ class OpenedFile:
 
     def read(self, position: int, size: int, culprit: str) -> torch.Tensor:
         data = torch.empty(size, dtype=torch.uint8, device="cpu")
-        with self.reading(culprit) as file:
-            file.seek(position)
-            if file.readinto(data.numpy().data) != size:  # type: ignore[attr-defined]
-                raise CheckpointError(f"{culprit}: the file ends inside this tensor")
+        self.read_into([(position, data.numpy().data)], culprit)
         return data
+
+    def read_into(self, targets: Iterable[tuple[int, memoryview]], culprit: str) -> None:
+        """Fill each buffer from its position. One that begins where the last ends shares its system call."""
+        calls, end = list[tuple[int, list[memoryview]]](), -1
+        for position, buffer in targets:
+            if position != end or len(calls[-1][1]) == _MAX_BUFFERS:
+                calls.append((position, []))
+            calls[-1][1].append(buffer)
+            end = position + len(buffer)
+        with self.reading(culprit) as file:
+            for position, buffers in calls:
+                if not _fill(file, position, buffers):
+                    raise CheckpointError(f"{culprit}: the file ends inside this tensor")
 
     def check_unchanged(self, culprit: str | None = None) -> None:
         try:
@@ -62,6 +73,18 @@ class OpenedFile:
                 return
             fate = "truncated or saved again" if status.st_size < self.size else "changed"
         raise CheckpointError(f"{culprit or self.where}: the file was {fate} while it was being read")
+
+
+def _fill(file: BinaryIO, position: int, buffers: list[memoryview]) -> bool:
+    """Whether the file is long enough. One call may stop short of its end, and Windows has no such call."""
+    done = os.preadv(file.fileno(), buffers, position) if hasattr(os, "preadv") else 0
+    if done < sum(map(len, buffers)):
+        file.seek(position + done)
+        for buffer in buffers:
+            rest, done = buffer[done:], max(0, done - len(buffer))
+            if file.readinto(rest) != len(rest):  # type: ignore[attr-defined]
+                return False
+    return True
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:

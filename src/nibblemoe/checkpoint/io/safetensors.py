@@ -31,6 +31,10 @@ class _Entry(Entry):
 
     opened: OpenedFile | None
 
+    @property
+    def verbatim(self) -> OpenedFile | None:
+        return self.opened
+
     def read(self, *index: int | slice) -> torch.Tensor:
         assert self.opened is not None
         part = torch.empty(self.shape, dtype=DTYPES[self.dtype], device="meta")[index]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from nibblemoe.checkpoint.errors import CheckpointError
+from nibblemoe.checkpoint.io.opened import OpenedFile
 from nibblemoe.checkpoint.io.source import Folder
 
 # Those that are read, in safetensors' spelling.
@@ -53,6 +54,11 @@ class Entry(ABC):
     @property
     def stored_shape(self) -> tuple[int, ...]:
         return self.stored_as[1] if self.stored_as else self.shape
+
+    @property
+    def verbatim(self) -> OpenedFile | None:
+        """Its file, if that has its bytes at `position` just as they are read."""
+        return None
 
     @abstractmethod
     def read(self, *index: int | slice) -> torch.Tensor:

@@ -9,6 +9,7 @@ import torch
 from nibblemoe.compat.errors import check_equal, naming
 from nibblemoe.compat.weights import UNCALIBRATED, check_stored
 from nibblemoe.formats import NVFP4, Fp4Tensor
+from nibblemoe.layers.checks import check_values
 from nibblemoe.layers.experts import Fp4Experts, stream_experts
 from nibblemoe.layers.store import Projection
 from nibblemoe.ops.checks import check_tensors
@@ -121,7 +122,8 @@ class CuTeDSLMoERunner:
         if self._layer is None:
             if not self._given:
                 raise RuntimeError("this runner has no weights yet: call prepare_weights_direct")
-            self._layer = stream_experts(self._read, self.num_experts, self.device, precision="w4a4", limit=self._limit)
+            stacks = map(self._read, range(self.num_experts))
+            self._layer = stream_experts(stacks, self.num_experts, self.device, precision="w4a4", limit=self._limit)
             self._given = {}
         return self._layer
 
@@ -136,7 +138,9 @@ class CuTeDSLMoERunner:
         gate, up = (Fp4Tensor(codes, scales, first.global_scale) for codes, scales in halves)
         input_scales = {name: torch.tensor(scale) for name, scale in self._input_scales.items()}
         weights = {"gate": gate, "up": up, "down": down}
-        return {name: Projection(weight, None, input_scales.get(name)) for name, weight in weights.items()}
+        stacks = {name: Projection(each, None, input_scales.get(name)).as_stack() for name, each in weights.items()}
+        check_values(stacks, first_expert=expert)
+        return stacks
 
     def _matrix(self, stage: str, expert: int, columns: int, rows: int) -> Fp4Tensor:
         codes, scales, global_scale = (self._given[f"{stage}_{part}"][expert] for part in ("fp4", "sf", "gs"))

@@ -1,4 +1,4 @@
-"""Fills the skeleton, one tensor or one expert at a time.
+"""Fills the skeleton, a tensor or a group of experts at a time.
 
 `from_pretrained` is not used: with a quantiser it does not check shapes, it fills what is missing with random
 numbers, and it stacks a layer's experts in 16 bits. Its table of names and conversions is.
@@ -9,14 +9,18 @@ from __future__ import annotations
 import itertools
 import logging
 from collections import Counter
+from contextlib import closing
+from functools import partial
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from nibblemoe.checkpoint.dense import read_dense
 from nibblemoe.checkpoint.io import open_tensors
-from nibblemoe.checkpoint.layout import Layout, unquantized
-from nibblemoe.checkpoint.load import LoadOptions, build_layer, whole_layer
+from nibblemoe.checkpoint.io.bulk import Job, batch_size, read_ahead
+from nibblemoe.checkpoint.layout import unquantized
+from nibblemoe.checkpoint.load import LoadOptions, build_layer, packed_size
 from nibblemoe.checkpoint.models.config import ModelConfig
 from nibblemoe.checkpoint.read import StoredMatrix, read_values
 from nibblemoe.checkpoint.schemes import Fp4Scheme
@@ -33,7 +37,6 @@ from nibblemoe.integrations.transformers.rounding import Rounding
 from nibblemoe.integrations.transformers.save import enable_saving
 from nibblemoe.integrations.transformers.skeleton import build_skeleton
 from nibblemoe.integrations.transformers.upgrade import take_released_state_dicts
-from nibblemoe.layers.protocol import Whole
 from nibblemoe.ops.checks import check_activations
 
 _log = logging.getLogger("nibblemoe")
@@ -51,7 +54,7 @@ def load(
     inventory = take_inventory(model, files, config)
     check_has_fp4(inventory, options)
     layers = inventory.experts
-    sizes = {path: _size(layout, whole_layer(layout, options)) for path, layout in layers.items()}
+    sizes = {path: packed_size(layout, options) for path, layout in layers.items()}
     _make_room(model, inventory, dict.fromkeys(layers, 0) if placement.experts_device else sizes)
 
     rounding = Rounding(model, options, dtype)
@@ -61,14 +64,16 @@ def load(
     offloaded = {path for path in layers if placement.experts_device or path in devices.named}
     devices = devices.without(offloaded)
     check_activations("dtype", dtype, any(home.type == "cuda" for home in homes.values()))
-    _load_dense(model, inventory, devices, dtype, options.precision, rounding)
+    total = sum(sizes.values())
+    _load_linears(model, inventory, devices, dtype, options.precision, total)
+    _load_dense(model, inventory, devices, rounding, total)
     use_cpu_kernel(model)
     for path in layers:
         del model.get_submodule(path).packed
     devices.dispatch(model)  # now, because accelerate would copy the packed experts in order to list them
     for path, layout in layers.items():
         experts = model.get_submodule(path)
-        experts.packed = build_layer(layout, homes[path], options, dtype)
+        experts.packed = build_layer(layout, homes[path], options, total, dtype)
         experts.offloaded = path in offloaded
         if experts.packed.format not in FORMATS:
             take_released_state_dicts(experts, layout.config.family)
@@ -87,13 +92,6 @@ def check_has_fp4(inventory: Inventory, options: LoadOptions) -> None:
         raise weight.error(f"no layer has FP4 experts: {unquantized(weight)}")
 
 
-def _size(layout: Layout, whole: Whole) -> int:
-    if whole.format not in FORMATS:
-        return sum(entry.nbytes for entry in layout.names.values())
-    weights = whole.experts * whole.hidden * whole.inner * (2 + whole.gated)
-    return weights // 2 + weights // FORMATS[whole.format].block
-
-
 def _make_room(model: PreTrainedModel, inventory: Inventory, expert_sizes: dict[str, int]) -> None:
     """Take out the modules whose weights stay quantised, and forget what transformers would tie them to."""
     for path, size in expert_sizes.items():
@@ -109,26 +107,32 @@ def _make_room(model: PreTrainedModel, inventory: Inventory, expert_sizes: dict[
             del model.all_tied_weights_keys[name]
 
 
-def _load_dense(
-    model: PreTrainedModel,
-    inventory: Inventory,
-    devices: Devices,
-    dtype: torch.dtype,
-    precision: str,
-    rounding: Rounding,
+def _load_linears(
+    model: PreTrainedModel, inventory: Inventory, devices: Devices, dtype: torch.dtype, precision: str, total: int
 ) -> None:
+    """Those that are stored quantised."""
+
+    def build(path: str) -> nn.Module:
+        bias = inventory.tensors.get(f"{path}.bias")
+        bias_values = None if bias is None else read_values(bias)
+        return quantized_module(inventory.linears[path], bias_values, dtype, precision, path in inventory.tables)
+
+    jobs = (Job(linear.weight.nbytes, partial(build, path)) for path, linear in inventory.linears.items())
+    with closing(read_ahead(jobs, batch_size(total, devices.fastest))) as modules:
+        for path, module in zip(inventory.linears, modules, strict=True):
+            model.set_submodule(path, module.to(devices[path]))
+
+
+def _load_dense(model: PreTrainedModel, inventory: Inventory, devices: Devices, rounding: Rounding, total: int) -> None:
     def put(name: str, values: torch.Tensor) -> None:
         if not rounding.take(name, values, devices[name]):
             _put(model, name, values, devices[name])
 
-    plain = dict(inventory.tensors)
-    for path, linear in inventory.linears.items():
-        bias = plain.pop(f"{path}.bias", None)
-        bias_values = None if bias is None else read_values(bias)
-        module = quantized_module(linear, bias_values, dtype, precision, path in inventory.tables)
-        model.set_submodule(path, module.to(devices[path]))
-    for name, source in plain.items():
-        put(name, read_values(source))
+    taken = {f"{path}.bias" for path in inventory.linears}
+    wanted = {name: (source, devices[name]) for name, source in inventory.tensors.items() if name not in taken}
+    with closing(read_dense(wanted.values(), batch_size(total, devices.fastest))) as tensors:
+        for name in wanted:
+            put(name, next(tensors))
     for name, conversion in inventory.conversions.items():
         for target, values in conversion.run(model, name, read_values).items():
             put(target, values)

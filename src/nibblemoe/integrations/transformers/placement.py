@@ -74,6 +74,11 @@ class Devices:
             path = path.rpartition(".")[0]
         return self.named[path]
 
+    @property
+    def fastest(self) -> torch.device:
+        """A GPU, if there is one among them."""
+        return max(self.named.values(), key=lambda device: device.type == "cuda", default=torch.device("cpu"))
+
     def without(self, paths: Collection[str]) -> Devices:
         return Devices({path: device for path, device in self.named.items() if path not in paths})
 
