@@ -123,10 +123,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := [shape for shape in arguments.shapes if shape not in CONFIGS]:
         parser.error(f"a shape is one of {', '.join(CONFIGS)}, got {unknown[0]!r}")
-    device, options = (
-        "cuda" if torch.cuda.is_available() else "cpu",
-        {"dense": arguments.dense} if arguments.dense else {},
-    )
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    options = {"dense": arguments.dense} if arguments.dense else {}
     print(torch.cuda.get_device_name() if device == "cuda" else "CPU", f"torch {torch.__version__}", sep=", ")
     for shape in arguments.shapes or CONFIGS:
         layers = arguments.layers or CONFIGS[shape]["num_hidden_layers"]
@@ -135,7 +133,7 @@ def main() -> None:
             (first, _), (seconds, memory) = (timed_load(folder, device, **options) for _ in range(2))
             print(
                 f"{shape}, {layers} layers: {size / 1e9:.2f} GB in {seconds:.2f} s (at first {first:.2f} s), "
-                f"{size / 1e9 / seconds:.2f} GB/s, {1e6 * seconds / tensors:.0f} µs for each of {tensors} tensors{memory}",
+                f"{size / 1e9 / seconds:.2f} GB/s, {1e6 * seconds / tensors:.0f} µs a tensor, of {tensors}{memory}",
                 flush=True,
             )
             if arguments.profile:

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import nibblemoe as nm
+from nibblemoe.checkpoint.io.opened import OpenedFile
 
 MODELS = Path(__file__).parents[1] / "fixtures" / "models"
 INDEX = "model.safetensors.index.json"
@@ -92,6 +93,19 @@ def editing_tensors(path):
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     yield tensors
     save_file(tensors, path)
+
+
+def noting_reads(monkeypatch):
+    """A list that gains the file's name and the range of bytes of each tensor, or part of one, that is read."""
+    reads, read_into = [], OpenedFile.read_into
+
+    def noted(file, targets, culprit):
+        targets = list(targets)
+        reads.extend((file.path.name, range(at, at + len(buffer))) for at, buffer in targets)
+        read_into(file, targets, culprit)
+
+    monkeypatch.setattr(OpenedFile, "read_into", noted)
+    return reads
 
 
 def row_error(got, expected):

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import nibblemoe as nm
-from nibblemoe.checkpoint.io.safetensors import _Entry
+from nibblemoe.checkpoint.io import open_source, open_tensors
 from tests.checkpoint.builders import (
     ENCODINGS,
     MODELS,
@@ -19,6 +19,7 @@ from tests.checkpoint.builders import (
     config_for,
     copy_model,
     editing_tensors,
+    noting_reads,
     per_expert,
     quantized,
     random_stacks,
@@ -226,18 +227,12 @@ def test_bad_arguments(keywords, error, message):
 
 
 def test_only_the_layers_experts_are_read(monkeypatch):
-    reads, read = [], _Entry.read
-
-    def noted(entry, expert, *index):
-        reads.append((entry.name, expert, (tensor := read(entry, expert, *index)).nbytes))
-        return tensor
-
-    monkeypatch.setattr(_Entry, "read", noted)
+    reads, files = noting_reads(monkeypatch), open_tensors(open_source(MODELS / "gptoss_mxfp4"))
     nm.load_experts(MODELS / "gptoss_mxfp4", 1)
-    names, experts, sizes = zip(*reads, strict=True)
-    assert all(name.startswith("model.layers.1.mlp.experts.") for name in names)
-    assert list(experts) == sorted(experts)
-    assert sum(sizes) == 8 * (3 * 128 * 96 * 17 // 32 + 2 * (2 * 96 + 128))  # each byte once: 4.25 bits, and biases
+    own = [files.entry(name) for name in files.file_of if name.startswith("model.layers.1.mlp.experts.")]
+    read = sorted((file, at) for file, span in reads for at in span)
+    assert read == sorted((files.file_of[each.name], each.position + at) for each in own for at in range(each.nbytes))
+    assert len(read) == 8 * (3 * 128 * 96 * 17 // 32 + 2 * (2 * 96 + 128))  # each byte once: 4.25 bits, and biases
 
 
 @pytest.mark.parametrize("stored", ["fp4", "bf16"])

@@ -67,7 +67,7 @@ def build(shape, stored, device="cpu", **options):
             out.index_add_(0, tokens, linear("down", FORMS[shape.activation](first.get("gate"), first["up"])) * after)
         return out
 
-    return UnpackedExperts(given.__getitem__, whole, torch.device(device)), given, oracle
+    return UnpackedExperts(given, whole, torch.device(device)), given, oracle
 
 
 def assert_close(out, expected):

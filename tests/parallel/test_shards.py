@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file
 
 import nibblemoe as nm
-from nibblemoe.checkpoint.io.safetensors import _Entry
 from nibblemoe.layers.share import Cut
 from nibblemoe.measure.error import worst_row_error
 from nibblemoe.measure.shapes import Shape
@@ -196,17 +195,15 @@ def write_nvfp4(folder, *sizes):
     return checkpoints.write(folder, tensors, checkpoints.config_for(weights))
 
 
-@pytest.mark.parametrize("share", [("expert", 1, 4), ("tensor", 3, 4), [("expert", 1, 2), ("tensor", 1, 2)]])
-def test_a_rank_reads_only_its_share(share, tmp_path, monkeypatch):
-    sizes, read = [], _Entry.read
-
-    def counted(entry, *index):
-        sizes.append((tensor := read(entry, *index)).nbytes)
-        return tensor
-
-    monkeypatch.setattr(_Entry, "read", counted)
+@pytest.mark.parametrize(
+    ("share", "part"),
+    [(("expert", 1, 4), 1 / 4), (("tensor", 3, 4), 1 / 2), ([("expert", 1, 2), ("tensor", 1, 2)], 1 / 3)],
+)
+def test_a_rank_reads_only_its_share(share, part, tmp_path, monkeypatch):
+    """Its experts' down matrices are read whole, since a slice of columns is thousands of short runs."""
+    reads = checkpoints.noting_reads(monkeypatch)
     nm.load_experts(write_nvfp4(tmp_path, 8, 128, 128), 0, shard=share)
-    assert sum(sizes) == pytest.approx(Shape(128, 128, 8, 1).layer_bytes / 4, rel=0.01)
+    assert sum(len(span) for _, span in reads) == pytest.approx(Shape(128, 128, 8, 1).layer_bytes * part, rel=0.01)
 
 
 def test_a_bad_scale_is_placed_as_in_the_file(tmp_path):

@@ -18,7 +18,7 @@ import torch
 from nibblemoe.checkpoint.errors import blaming
 from nibblemoe.checkpoint.io.bulk import Job, Run, host_buffer, read_ahead, read_runs
 from nibblemoe.checkpoint.io.tensors import DTYPES
-from nibblemoe.checkpoint.layout import Layout
+from nibblemoe.checkpoint.layout import Layout, form_of
 from nibblemoe.checkpoint.read import StoredMatrix, as_slice, expert_matrices
 from nibblemoe.checkpoint.schemes import BIAS, Fp4Scheme, Fp8Scheme, Tensors
 from nibblemoe.formats.fp8 import Fp8Matrix
@@ -68,9 +68,8 @@ class Group:
         for role, fields in self._checked().items():
             if isinstance(scheme, Fp4Scheme):
                 scale = scheme.input_factor(fields)
-                stacks[role] = Projection(
-                    scheme.decode(fields), fields.get(BIAS), None if scale is None else scale.view(-1)
-                )
+                scale = None if scale is None else scale.view(-1)
+                stacks[role] = Projection(scheme.decode(fields), fields.get(BIAS), scale)
                 continue
             values = fields[scheme.weight]
             if self._whole:
@@ -119,21 +118,16 @@ class Group:
         if index:
             own = range(shape[0])[index[0]]
             start = own.start - own.start % own.step
-            rows, index = (
-                range(start, start + len(own) * own.step),
-                (slice(own.start - start, None, own.step), *index[1:]),
-            )
+            rows = range(start, start + len(own) * own.step)
+            index = slice(own.start - start, None, own.step), *index[1:]
         stored_role = role if matrix.half is None else "gate_up"
         if (key := (stored_role, field, rows)) not in self._stacks:
             dtype = DTYPES[first.dtype]
             size = stride = math.prod(shape) * dtype.itemsize
             start = 0
             if rows is not None:
-                start, size, shape = (
-                    stride // shape[0] * rows.start,
-                    stride // shape[0] * len(rows),
-                    (len(rows), *shape[1:]),
-                )
+                row_bytes = stride // shape[0]
+                start, size, shape = row_bytes * rows.start, row_bytes * len(rows), (len(rows), *shape[1:])
             self._stacks[key] = _Stack(self.size, dtype, (len(self._experts), *shape))
             for expert, place in zip(self._experts, itertools.count(self.size, size)):
                 entry = first if layout.fused else layout.projections[expert, stored_role][field]
@@ -142,14 +136,17 @@ class Group:
         return self._stacks[key], index
 
     def _checked(self) -> dict[str, Tensors]:
-        """Weights and their scales are on the device. Biases and single numbers are on the host, and copies."""
+        """Weights and their scales are on the device; biases and single numbers are on the host. What a layer may
+        keep is copied, or it would keep the whole buffer."""
         scheme, on_device, stacks = self._layout.scheme, self._buffer.to(self._device), dict[str, Tensors]()
         for role, planned in self._fields.items():
             matrix, fields = self._first[role], stacks.setdefault(role, {})
             for field, (stack, index) in planned.items():
                 large = field in (scheme.weight, scheme.scales)
                 tensor = matrix.arranged(field, stack.within(on_device if large else self._buffer)[:, *index], 1)
-                fields[field] = tensor if large else tensor.clone() if field == BIAS else tensor.flatten().clone()
+                if field != scheme.weight and not (large and isinstance(scheme, Fp4Scheme)):
+                    tensor = tensor.clone()
+                fields[field] = tensor if large or field == BIAS else tensor.flatten()
         for role, fields in stacks.items():
             if fault := self._first[role].fault(fields):
                 for expert in self._experts:
@@ -180,8 +177,7 @@ def read_groups(
 
 def _parts(layout: Layout, experts: range, size: int) -> Iterator[range]:
     def form(expert: int) -> object:
-        matrices = () if layout.fused else (layout.projections[expert, role] for role in layout.roles)
-        return [{field: (entry.dtype, entry.shape) for field, entry in fields.items()} for fields in matrices]
+        return layout.fused or [form_of(layout.projections[expert, role]) for role in layout.roles]
 
     first = (layout.projections[None if layout.fused else 0, role] for role in layout.roles)
     each = sum(entry.nbytes for fields in first for entry in fields.values()) // math.prod(layout.stack)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from nibblemoe.checkpoint.errors import CheckpointError, likewise, listed
@@ -44,7 +45,7 @@ class StoredLayer:
         weights = (entry for name, entry in self.names.items() if name.field == self.scheme.weight)
         return next(weights, next(iter(self.names.values())))
 
-    @property
+    @cached_property
     def fused(self) -> bool:
         """Whether each tensor holds all the experts."""
         return next(iter(self.names)).expert is None
@@ -118,22 +119,22 @@ def find_layer(files: TensorTable, index: int, names: list[str], settings: Quant
     """Open the files that hold `names`, which are all the expert tensors of one layer."""
     entries = [files.entry(name) for name in names]
     for file in sorted({files.file_of[name] for name in names}):
-        header = files.header(file)
-        if unlisted := names_by_layer(name for name in header if name not in files.file_of).get(index):
-            raise header[unlisted[0]].error(f"is an expert tensor that {files.listing} does not list")
+        if unlisted := names_by_layer(files.unlisted(file)).get(index):
+            raise files.header(file)[unlisted[0]].error(f"is an expert tensor that {files.listing} does not list")
 
-    parsed = {entry: name for entry in entries if (name := parse_name(entry.name))}
-    refuse_unknown([entry for entry in entries if entry not in parsed], "its name follows no known pattern")
-    first, style = next(iter(parsed.items()))
+    parsed = [name for entry in entries if (name := parse_name(entry.name))]
+    if len(parsed) < len(entries):
+        refuse_unknown([entry for entry in entries if not parse_name(entry.name)], "its name follows no known pattern")
+    first, style = entries[0], parsed[0]
     projections: Projections = {}
-    for entry, name in parsed.items():
+    for entry, name in zip(entries, parsed, strict=True):
         fields = projections.setdefault((name.expert, name.role), {})
         if name.prefix != style.prefix or (name.expert is None) != (style.expert is None) or name.field in fields:
             other = fields.get(name.field, first)
             raise entry.error(f"layer {index} has its experts under two names; the other is {other.name}")
         fields[name.field] = entry
     scheme = identify(projections.values(), settings)
-    return StoredLayer(index, scheme, projections, {name: entry for entry, name in parsed.items()})
+    return StoredLayer(index, scheme, projections, dict(zip(parsed, entries, strict=True)))
 
 
 def check_layer(layer: StoredLayer, config: ExpertsConfig) -> Layout:
@@ -161,9 +162,12 @@ def check_layer(layer: StoredLayer, config: ExpertsConfig) -> Layout:
         text = f"E={layout.experts}, H={layout.hidden}, I={layout.inner}"
         if claims := [claim for claim in (config.experts, config.hidden, config.inner) if claim]:
             text += f" ({CONFIG} has {listed(claims)})"
+        checked: dict[str, object] = {}
         for (_, role), fields in layout.projections.items():
-            stacking = {"stack": layout.stack, "transposed": transposed, "paired": role == "gate_up"}
-            check_shapes(scheme, fields, layout.shape(role), text, **stacking)
+            if (form := form_of(fields)) != checked.get(role):
+                stacking = {"stack": layout.stack, "transposed": transposed, "paired": role == "gate_up"}
+                check_shapes(scheme, fields, layout.shape(role), text, **stacking)
+                checked[role] = form
         return layout
 
     if not layer.fused or scheme.blocked or scheme.words or unstacked:
@@ -181,13 +185,20 @@ def check_layer(layer: StoredLayer, config: ExpertsConfig) -> Layout:
             raise usual from None
 
 
+def form_of(fields: Fields) -> object:
+    """Equal for matrices whose tensors have the same dtypes and shapes."""
+    return {field: (entry.dtype, entry.shape) for field, entry in fields.items()}
+
+
 def check_fields(scheme: Scheme, matrices: Collection[Fields], subject: str, kind: str) -> None:
     """Every tensor is one of the scheme's, in a dtype that it may have."""
-    dtypes, entries = {**scheme.dtypes, BIAS: FLOATS}, [item for fields in matrices for item in fields.items()]
-    for field, entry in entries:
-        if field in dtypes and entry.dtype not in dtypes[field]:
-            raise entry.error(f"dtype must be {' or '.join(dtypes[field])} for {subject}, got {entry.dtype}")
-    unknown = [entry for field, entry in entries if field not in (*dtypes, *scheme.optional)]
+    dtypes, unknown = {**scheme.dtypes, BIAS: FLOATS}, []
+    for fields in matrices:
+        for field, entry in fields.items():
+            if field in dtypes and entry.dtype not in dtypes[field]:
+                raise entry.error(f"dtype must be {' or '.join(dtypes[field])} for {subject}, got {entry.dtype}")
+            if field not in dtypes and field not in scheme.optional:
+                unknown.append(entry)
     refuse_unknown(unknown, f"{scheme} weights have no such part, and leaving it out could change the result", kind)
 
 
@@ -260,7 +271,7 @@ def _missing(layer: StoredLayer, expert: int | None, role: str, field: str, conf
     scheme = layer.scheme
     like = max(layer.names, key=lambda name: (name.role == role, name.expert == expert, name.field == scheme.scales))
     twin = next((name for name in layer.names if name.field == field), None)
-    name = (like if twin is None else replace(like, joint=twin.joint)).relative(expert, role, field)
+    name = (like if twin is None else like._replace(joint=twin.joint)).relative(expert, role, field)
     cause = f"is missing from layer {layer.index}" + ("" if expert is None else f", expert {expert}")
     if config.experts and all(other.expert != expert for other in layer.names):
         cause += f", like the rest of that expert; {CONFIG} has {config.experts}"

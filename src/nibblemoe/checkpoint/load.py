@@ -186,6 +186,6 @@ def build_layer(
     take = packed if whole.format in FORMATS else partial(Group.unpacked, widest=widest)
     size = batch_size(total // (share.expert.size * share.tensor.size), device)
     with closing(read_groups(layout, device, size, take, *share.ranges(whole))) as parts:
-        return (
-            stream_layer(parts, whole, device) if options.share is None else stream_shard(parts, whole, share, device)
-        )
+        if options.share is None:
+            return stream_layer(parts, whole, device)
+        return stream_shard(parts, whole, share, device)

@@ -17,9 +17,7 @@ from nibblemoe.layers.unpacked import UnpackedExperts, narrow_matrices
 from nibblemoe.ops.experts import check_call
 
 Local = Fp4Experts | UnpackedExperts
-Parts = Iterable[
-    Mapping[str, Any]
-]  # a layer's experts in order: if FP4 as stacked `Projection`s, else each as `Matrix`es
+Parts = Iterable[Mapping[str, Any]]  # the experts in order: if FP4 in stacked `Projection`s, else each as `Matrix`es
 
 
 class ExpertsShard(Experts):

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 
@@ -87,6 +88,16 @@ class TensorTable(ABC):
         if name in (header := self.header(file, name)):
             return header[name]
         raise CheckpointError(f"{self.source.where(file)}: {name}: is missing, though {self.listing} places it here")
+
+    def unlisted(self, file: str) -> list[str]:
+        """The tensors in one file that the listing lacks."""
+        if file not in self._unlisted:
+            self._unlisted[file] = [name for name in self.header(file) if name not in self.file_of]
+        return self._unlisted[file]
+
+    @cached_property
+    def _unlisted(self) -> dict[str, list[str]]:
+        return {}
 
     def error(self, cause: str) -> CheckpointError:
         """For what is absent, and so has no file of its own to blame."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
 
 # The roots are those of language models: draft ("mtp.") and vision layers are numbered apart, and are left out.
 _LAYER = re.compile(
@@ -47,8 +48,7 @@ _TAIL = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Name:
+class Name(NamedTuple):
     """<prefix>[<expert>.]<projection>[<joint><field>]. A fused tensor has no expert, and a weight may have no field."""
 
     prefix: str
@@ -77,7 +77,7 @@ class Name:
             joint = "_"
         elif joint == "_" and field == "weight" and projection.endswith("_proj"):
             joint = ""
-        return replace(self, expert=expert, projection=projection, field=field, joint=joint)
+        return self._replace(expert=expert, projection=projection, field=field, joint=joint)
 
     def __str__(self) -> str:
         parts = [self.projection] if self.expert is None else [str(self.expert), self.projection]
@@ -112,11 +112,16 @@ def experts_alone(names: Iterable[str]) -> bool:
 
 def parse_name(name: str) -> Name | None:
     head = _EXPERT_TENSOR.match(name)
-    tail = head and _TAIL.fullmatch(name, head.end())
-    if not head or not tail:
+    tail = head and _parse_tail(name[head.end() :])
+    return Name(head[0], *tail) if head and tail else None
+
+
+@lru_cache(maxsize=1 << 14)  # every layer has the same ones
+def _parse_tail(text: str) -> tuple[int | None, str, str, str, bool] | None:
+    if not (tail := _TAIL.fullmatch(text)):
         return None
     number, field, joint = tail["before"] or tail["after"], tail["field"] or "weight", tail["joint"] or ""
-    return Name(head[0], int(number) if number else None, tail["projection"], field, joint, bool(tail["after"]))
+    return int(number) if number else None, tail["projection"], field, joint, bool(tail["after"])
 
 
 def _usual_projection(role: str, like: str) -> str:

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from nibblemoe.checkpoint.errors import blaming
 from nibblemoe.checkpoint.read import StoredMatrix
+from nibblemoe.checkpoint.schemes import Tensors
 from nibblemoe.formats import Fp4Tensor
 from nibblemoe.formats.fp8 import Fp8Matrix
 from nibblemoe.layers import stored_form
@@ -141,10 +142,9 @@ class Fp8Embedding(Fp8Linear):
 
 
 def quantized_module(
-    stored: StoredMatrix, bias: torch.Tensor | None, dtype: torch.dtype, precision: str, table: bool
+    stored: StoredMatrix, tensors: Tensors, bias: torch.Tensor | None, dtype: torch.dtype, precision: str, table: bool
 ) -> QuantizedLinear:
-    """The module that runs `stored` as it is, on the CPU."""
-    tensors = stored.read()
+    """The module that runs `stored` as it is, on the device of `tensors`, which have been read from it."""
     weight, input_scale = stored.scheme.decode(tensors), stored.scheme.input_factor(tensors)
     if isinstance(weight, Fp8Matrix):
         return Fp8Embedding(weight, dtype) if table else Fp8Linear(weight, bias, dtype, input_scale)

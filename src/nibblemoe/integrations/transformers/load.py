@@ -10,7 +10,6 @@ import itertools
 import logging
 from collections import Counter
 from contextlib import closing
-from functools import partial
 
 import torch
 from torch import nn
@@ -111,16 +110,14 @@ def _load_linears(
     model: PreTrainedModel, inventory: Inventory, devices: Devices, dtype: torch.dtype, precision: str, total: int
 ) -> None:
     """Those that are stored quantised."""
-
-    def build(path: str) -> nn.Module:
-        bias = inventory.tensors.get(f"{path}.bias")
-        bias_values = None if bias is None else read_values(bias)
-        return quantized_module(inventory.linears[path], bias_values, dtype, precision, path in inventory.tables)
-
-    jobs = (Job(linear.weight.nbytes, partial(build, path)) for path, linear in inventory.linears.items())
-    with closing(read_ahead(jobs, batch_size(total, devices.fastest))) as modules:
-        for path, module in zip(inventory.linears, modules, strict=True):
-            model.set_submodule(path, module.to(devices[path]))
+    jobs = (Job(linear.weight.nbytes, linear.read) for linear in inventory.linears.values())
+    with closing(read_ahead(jobs, batch_size(total, devices.fastest))) as ready:
+        for path, linear in inventory.linears.items():
+            tensors = {field: tensor.to(devices[path]) for field, tensor in next(ready).items()}
+            entry = inventory.tensors.get(f"{path}.bias")
+            bias = None if entry is None else read_values(entry).to(devices[path])
+            module = quantized_module(linear, tensors, bias, dtype, precision, path in inventory.tables)
+            model.set_submodule(path, module)
 
 
 def _load_dense(model: PreTrainedModel, inventory: Inventory, devices: Devices, rounding: Rounding, total: int) -> None:
