@@ -1,6 +1,8 @@
 """A file that changes while a checkpoint is being read is an error that names it."""
 
+import io
 import os
+import random
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from safetensors.torch import save, save_file
 
 import nibblemoe as nm
 from nibblemoe.checkpoint.io import open_source, open_tensors
+from nibblemoe.checkpoint.io.opened import OpenedFile
 
 OLD, NEW = ({"x": torch.full((4, 4), value)} for value in (1.0, 2.0))
 
@@ -45,3 +48,19 @@ def test_a_change_during_a_read(tmp_path):
     save_file(OLD, path := tmp_path / "model.safetensors")
     with pytest.raises(nm.CheckpointError, match="was changed"), open_source(tmp_path).open(path.name).reading():
         in_place_under_its_old_date(path)
+
+
+@pytest.mark.parametrize("most", [0, 5, 1 << 20])
+def test_buffers_are_filled_though_a_system_call_stops_short(most, tmp_path, monkeypatch):
+    (path := tmp_path / "bytes").write_bytes(data := random.Random(0).randbytes(5000))
+
+    def short(descriptor, buffers, position):
+        source = io.BytesIO(os.pread(descriptor, most, position))
+        return sum(source.readinto(buffer) for buffer in buffers)
+
+    monkeypatch.setattr(os, "preadv", short)
+    buffers = {at: memoryview(bytearray(3)) for at in (4500, *range(0, 4000, 3))}  # more than one call takes
+    OpenedFile(path, "bytes").read_into(buffers.items(), "x")
+    assert all(buffer == data[at : at + 3] for at, buffer in buffers.items())
+    with pytest.raises(nm.CheckpointError, match="x: the file ends inside this tensor"):
+        OpenedFile(path, "bytes").read(4999, 2, "x")
