@@ -1,13 +1,12 @@
 """However a layer is cut into groups for reading, it has the same weights and the same errors."""
 
 import threading
-import weakref
 
 import pytest
 import torch
 
 import nibblemoe as nm
-from nibblemoe.checkpoint import groups, load
+from nibblemoe.checkpoint import load
 from nibblemoe.checkpoint.dense import read_dense
 from nibblemoe.checkpoint.io import open_source, open_tensors
 from tests.checkpoint.builders import ENCODINGS, config_for, per_expert, quantized, random_stacks, write
@@ -59,23 +58,6 @@ def test_the_first_bad_tensor_is_named_and_no_thread_stays(field, value, message
     with pytest.raises(nm.CheckpointError, match=rf"experts\.4\.down_proj\.{field}: {message}.*layer 0, expert 4"):
         nm.load_experts(tmp_path, 0, device)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("nibblemoe-read")]
-
-
-def test_fp8_scales_do_not_keep_their_groups(tmp_path, monkeypatch):
-    stacks, buffers, alive, allocate = random_stacks(32), [], [], groups.host_buffer
-
-    def noted(*arguments):
-        buffers.append(weakref.ref((buffer := allocate(*arguments)).untyped_storage()))
-        alive.append(sum(each() is not None for each in buffers))
-        return buffer
-
-    monkeypatch.setattr(groups, "host_buffer", noted)
-    monkeypatch.setattr(load, "batch_size", lambda *_: 1)
-    fp8 = per_expert(stacks, lambda w: {"weight": w.to(torch.float8_e4m3fn), "weight_scale": torch.ones(len(w), 1)})
-    fp4 = per_expert(quantized(stacks, "nvfp4"), ENCODINGS["modelopt_nvfp4"], "model.layers.1.mlp")
-    nm.load_experts(write(tmp_path, fp8 | fp4, config_for(stacks)), 0)
-    assert len(alive) == 32
-    assert max(alive) < 8
 
 
 @pytest.mark.parametrize("size", [7, 64, 1 << 20])

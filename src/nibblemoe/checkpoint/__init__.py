@@ -4,8 +4,9 @@ io       files, from a folder or the hub, as one table of tensors
 models   what config.json and the tensors' names say about the routed experts
 schemes  how a weight is encoded, with `declare` for how a config says so
 layout   one layer's tensors, checked from the headers alone
-read     one expert's tensors, checked and in canonical form
+read     one matrix's tensors, checked and in canonical form
 linear   the same for a quantised dense layer or table, with `mlx` for what MLX does to dense tensors
+groups   many experts at a time, read ahead to their device; `dense` does that for the other tensors
 load     from a checkpoint to a layer
 report   what `inspect` finds
 export   new checkpoints, in other tools' layouts

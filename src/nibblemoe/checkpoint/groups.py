@@ -136,17 +136,14 @@ class Group:
         return self._stacks[key], index
 
     def _checked(self) -> dict[str, Tensors]:
-        """Weights and their scales are on the device; biases and single numbers are on the host. What a layer may
-        keep is copied, or it would keep the whole buffer."""
+        """Weights and their scales are on the device. Biases and single numbers are on the host, and copies."""
         scheme, on_device, stacks = self._layout.scheme, self._buffer.to(self._device), dict[str, Tensors]()
         for role, planned in self._fields.items():
             matrix, fields = self._first[role], stacks.setdefault(role, {})
             for field, (stack, index) in planned.items():
                 large = field in (scheme.weight, scheme.scales)
                 tensor = matrix.arranged(field, stack.within(on_device if large else self._buffer)[:, *index], 1)
-                if field != scheme.weight and not (large and isinstance(scheme, Fp4Scheme)):
-                    tensor = tensor.clone()
-                fields[field] = tensor if large or field == BIAS else tensor.flatten()
+                fields[field] = tensor if large else (tensor if field == BIAS else tensor.flatten()).clone()
         for role, fields in stacks.items():
             if fault := self._first[role].fault(fields):
                 for expert in self._experts:

@@ -127,9 +127,9 @@ def _load_dense(model: PreTrainedModel, inventory: Inventory, devices: Devices, 
 
     taken = {f"{path}.bias" for path in inventory.linears}
     wanted = {name: (source, devices[name]) for name, source in inventory.tensors.items() if name not in taken}
-    with closing(read_dense(wanted.values(), batch_size(total, devices.fastest))) as tensors:
+    with closing(read_dense(wanted.values(), batch_size(total, devices.fastest))) as ready:
         for name in wanted:
-            put(name, next(tensors))
+            put(name, next(ready))
     for name, conversion in inventory.conversions.items():
         for target, values in conversion.run(model, name, read_values).items():
             put(target, values)
