@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers.initialization import no_init_weights
 
 import nibblemoe as nm
 from tests.checkpoint.builders import MODELS
@@ -165,7 +166,7 @@ def test_quantising_on_load_takes_little_more_memory_than_the_packed_model(tmp_p
     """The model is large enough for the quantiser's fixed 8 MB of scratch not to decide it."""
     sizes = {"hidden_size": 512, "moe_intermediate_size": 512, "num_experts": 64, "num_hidden_layers": 2}
     config = transformers.Qwen3MoeConfig(vocab_size=96, num_attention_heads=4, **sizes)
-    with transformers.initialization.no_init_weights():
+    with no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for parameter in model.parameters():
         parameter.data.fill_(1)
