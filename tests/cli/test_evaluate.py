@@ -92,6 +92,14 @@ def test_a_baseline_is_never_completed_with_random_weights(capsys, tiny, text, t
     assert (status, err) == (1, f"error: {folder}: has no weights for model.norm.weight\n")
 
 
+def test_a_baselines_nan_is_named(capsys, tiny, text, tmp_path):
+    folder = shutil.copytree(tiny.original, tmp_path / "baseline")
+    with editing_tensors(folder / "model.safetensors") as tensors:
+        tensors["model.norm.weight"][3] = torch.nan
+    status, _, err = evaluate(capsys, tiny.quantized, text, "--baseline", folder)
+    assert (status, err) == (1, f"error: {folder}: has NaN in model.norm.weight\n")
+
+
 def test_a_baselines_configs_may_have_byte_order_marks(capsys, tiny, text, tmp_path):
     folder = shutil.copytree(tiny.original, tmp_path / "baseline")
     for file in folder / "config.json", folder / "generation_config.json":

@@ -146,6 +146,8 @@ def load_baseline(checkpoint: str, device: torch.device, dtype: torch.dtype) -> 
         )
     if outcome["missing_keys"]:
         raise CheckpointError(f"{checkpoint}: has no weights for {listed(sorted(outcome['missing_keys']))}")
+    if spoilt := [name for name, weight in model.state_dict().items() if weight.numel() and weight.amax().isnan()]:
+        raise CheckpointError(f"{checkpoint}: has NaN in {listed(spoilt)}")
     correct_model(model, stored.where)
     return model
 
