@@ -14,7 +14,6 @@ from nibblemoe.checkpoint.io import CONFIG, Folder
 from nibblemoe.checkpoint.models.values import section, word
 from nibblemoe.checkpoint.schemes import MLX, MODELOPT, SCHEMES, Quantization
 
-_METHODS = dict.fromkeys(scheme.method for scheme in SCHEMES if scheme.method)
 _BLOCK_KEYS = ("weight_block_size", "block_structure")
 _ROTATION_KEYS = ("online_r1_rotation", "r4", "rotation_config", "spinquant_config")  # Quark's two, and AutoRound's
 _OTHER_CODES = ("mx_int", "nvfp4_v2")  # AutoRound's integer codes, and its E5M3 scales
@@ -46,12 +45,16 @@ def mlx_settings(top: dict[str, Any]) -> dict[str, Any]:
 
 def is_read(method: object) -> bool:
     """Whether a config's quant_method is that of some scheme."""
-    return (name := word(method).replace("_", "-")) in _METHODS or name.startswith(MODELOPT)
+    return (name := word(method).replace("_", "-")) in _methods() or name.startswith(MODELOPT)
+
+
+def _methods() -> list[str]:
+    return list(dict.fromkeys(scheme.method for scheme in SCHEMES if scheme.method))
 
 
 def _refusal(method: str, settings: dict[str, Any], where: str) -> str | None:
     if not is_read(method):
-        return f"{CONFIG} has quant_method {method!r}, whose layout is not one of {', '.join(_METHODS)}"
+        return f"{CONFIG} has quant_method {method!r}, whose layout is not one of {', '.join(_methods())}"
     groups = section(section(settings, "transform_config", where), "config_groups", where)
     for name in groups:
         steps = section(groups, name, where).get("apply")
