@@ -12,7 +12,7 @@ from nibblemoe.checkpoint.export import quantize_checkpoint
 from nibblemoe.checkpoint.report import inspect_checkpoint
 from tests.checkpoint.builders import config_for, per_expert, random_stacks, write
 from tests.checkpoint.export.test_convert import dialects, plain_source, tensors_of
-from tests.checkpoint.export.test_fp8 import fp8
+from tests.checkpoint.export.test_fp8 import Q, fp8, fp8_source
 from tests.checkpoint.io.test_hub import REPO, hub  # noqa: F401
 
 
@@ -82,6 +82,24 @@ def test_fp8_experts_stay_fp8_and_are_declared(dialect, tmp_path):
         assert settings_of(out)["quantized_layers"][container]["quant_algo"] == "FP8_PB_WO"
     else:
         assert f"{container}.2.down_proj" in settings_of(out)["config_groups"]["group_0"]["targets"]
+
+
+def test_fused_fp8_experts_are_refused(tmp_path):
+    tensors = {}
+    for layer in 0, 1:
+        for name, shape in ("gate_up_proj", (3, 64, 64)), ("down_proj", (3, 64, 32)):
+            tensors[stem := f"model.layers.{layer}.mlp.experts.{name}"] = torch.ones(shape).to(torch.float8_e4m3fn)
+            tensors[f"{stem}_scale_inv"] = torch.ones(3, 1, 1)
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    source = write(tmp_path / "source", tensors, config_for(random_stacks(), quantization_config=settings))
+    with pytest.raises(nm.CheckpointError, match="holds several FP8 matrices"):
+        quantize_checkpoint(source, tmp_path / "out", keep=["*.layers.1"])
+
+
+def test_inspect_foretells_the_size_of_an_fp8_source(tmp_path):
+    source = fp8_source(tmp_path / "fp8", dense={Q: (200, 192)})[0]
+    quantize_checkpoint(source, out := tmp_path / "out")
+    assert inspect_checkpoint(source).quantized_bytes == sum(each.nbytes for each in tensors_of(out).values())
 
 
 @pytest.mark.parametrize("dry_run", [False, True])
