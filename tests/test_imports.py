@@ -64,8 +64,8 @@ def test_every_folder_has_a_place_in_the_order():
     ("package", "order"),
     [
         ("nibblemoe", ORDER),
-        ("nibblemoe.kernels", ["spec", "paged", "layouts", "tuning", "cpu", "gpu"]),
-        ("nibblemoe.kernels.gpu", ["runtime", "elementwise", "quant", "gemm", "moe", "attention"]),
+        ("nibblemoe.kernels", ["spec", "paged", "block", "layouts", "tuning", "cpu", "gpu"]),
+        ("nibblemoe.kernels.gpu", ["runtime", "elementwise", "quant", "gemm", "moe", "attention", "decode"]),
     ],
 )
 def test_a_folder_imports_only_from_those_before_it(package, order):

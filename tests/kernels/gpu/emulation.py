@@ -80,9 +80,13 @@ def interpret(monkeypatch):
         monkeypatch.setattr(module, "launcher", lambda index: Interpreter())
         monkeypatch.setattr(f"nibblemoe.ops.{name}.cpu", module)
         monkeypatch.setattr(f"nibblemoe.ops.{name}.check_layout", lambda *stored: None)
-    builder, load = interpreter.InterpreterBuilder, interpreter.InterpreterBuilder.create_masked_load
-    has_dot_scaled = hasattr(builder, "create_dot_scaled")
+    has_dot_scaled = hasattr(interpreter.InterpreterBuilder, "create_dot_scaled")
     monkeypatch.setattr(block_scaled, "multiply", _multiply_mxfp4_natively if has_dot_scaled else multiply)
+    mend_masks(monkeypatch)
+
+
+def mend_masks(monkeypatch):
+    builder, load = interpreter.InterpreterBuilder, interpreter.InterpreterBuilder.create_masked_load
 
     def masked_load(self, pointers, mask, *others, **keywords):
         """The interpreter spreads a scalar comparison as integers, which from Triton 3.9 on it refuses as a mask."""

@@ -184,10 +184,9 @@ def linear(layer: LinearSpec, tokens: int, gpu: Gpu, fp16: bool) -> GemvConfig |
     if layer.block_scaled:
         width = BLOCK_SCALED_WIDTHS[tokens > BLOCK_SCALED_WIDTHS[0]]
         return Tiled(BlockScaled(width), width)
-    groups, steps = layer.groups * padded(layer.rows) // GROUP_ROWS, padded(layer.columns) // STEP_COLUMNS
-    passes = -(-tokens // 16)
+    groups, passes = layer.groups * padded(layer.rows) // GROUP_ROWS, -(-tokens // 16)
     if passes == 1 or passes * groups <= gpu.across_sms(gpu.linear_gemv_groups_per_sm):
-        return _linear_gemv(gpu, passes * groups, steps, 8 if tokens <= 8 else 16)
+        return linear_gemv(layer, tokens, gpu)
     if not gpu.wgmma or layer.portable or _two_passes(layer, layer.full_range, fp16):
         return Tiled(Mma(), Mma().width)
 
@@ -200,7 +199,9 @@ def linear(layer: LinearSpec, tokens: int, gpu: Gpu, fp16: bool) -> GemvConfig |
     return Tiled(SMALL_WGMMA if width in SMALL_WGMMA.widths else LARGE_WGMMA, width)
 
 
-def _linear_gemv(gpu: Gpu, groups: int, steps: int, width: int) -> GemvConfig:
+def linear_gemv(layer: LinearSpec, tokens: int, gpu: Gpu) -> GemvConfig:
+    groups = -(-tokens // 16) * layer.groups * padded(layer.rows) // GROUP_ROWS
+    steps, width = padded(layer.columns) // STEP_COLUMNS, 8 if tokens <= 8 else 16
     split = _power_of_two(min(_resident_warps(gpu, 2) // groups, steps // 2, 8))
     return GemvConfig(split, 1 if 2 * split * groups <= _resident_warps(gpu, 2) else 2, 2, width)
 

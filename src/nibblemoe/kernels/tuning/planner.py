@@ -15,8 +15,8 @@ _overrides: ContextVar[Mapping[str, Any] | None] = ContextVar("overrides", defau
 def override(**plans: Any) -> Iterator[None]:
     """Within the block and in this thread, GPU calls take these plans and not those that the rules give.
 
-    A keyword names a planner: `experts`, `linear`, `grouped`, `unquantized` or `attention`. Its value is a plan, or
-    a function that takes the planner's arguments and returns one. A call that cannot run that plan raises ValueError.
+    A keyword names a planner, such as `experts`, `linear` or `attention`. Its value is a plan, or a function that
+    takes the planner's arguments and returns one. A call that cannot run that plan raises ValueError.
     """
     if unknown := plans.keys() - _planners:
         raise TypeError(f"there is no planner named {min(unknown)!r}; there are {', '.join(sorted(_planners))}")

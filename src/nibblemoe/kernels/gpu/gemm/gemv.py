@@ -19,7 +19,7 @@ def acc_layout(warps: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.constexpr_function
-def _x_layout(warps: int) -> gl.DotOperandLayout:
+def x_layout(warps: int) -> gl.DotOperandLayout:
     return gl.DotOperandLayout(1, acc_layout(warps), 16)
 
 
@@ -46,7 +46,7 @@ def _per_warp(values: gl.tensor, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _warps() -> gl.tensor:
+def warps() -> gl.tensor:
     W: gl.constexpr = gl.num_warps()
     return gl.arange(0, W, gl.SliceLayout(1, gl.SliceLayout(2, acc_layout(W))))
 
@@ -62,7 +62,7 @@ def _load_weights(
 
 
 @gluon.jit
-def _prefetch_weights(
+def prefetch_weights(
     weights: gl.tensor, expert: gl.tensor, live: gl.tensor,
     M: gl.constexpr, K: gl.constexpr, SPEC: gl.constexpr, CFG: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
@@ -70,8 +70,8 @@ def _prefetch_weights(
     W: gl.constexpr = gl.num_warps()
     STEPS: gl.constexpr = (K + 63) // 64
     tile = gl.program_id(0) * CFG.m_tiles
-    group = tile // 2 * CFG.groups + _warps() // CFG.split_k % CFG.groups
-    first = _warps() % CFG.split_k * CFG.k_steps
+    group = tile // 2 * CFG.groups + warps() // CFG.split_k % CFG.groups
+    first = warps() % CFG.split_k * CFG.k_steps
     record = ((expert.to(gl.int64) * (M // 32) + group) * STEPS + first) * SPEC.record
     left = gl.where(live, STEPS - first, 0)
     _, step, word = axes(W, CFG.k_steps, 128, _lanes(W, CFG.k_steps, 4))
@@ -84,14 +84,14 @@ def _prefetch_weights(
 
 
 @gluon.jit
-def _mainloop(
+def mainloop(
     prefetched: gl.tuple, x_rows: gl.tensor, x_live: gl.tensor, K: gl.constexpr, SPEC: gl.constexpr, CFG: gl.constexpr
 ) -> gl.tensor:
     """Each warp's accumulators [W, 16 tiles, pairs]. The next weights load while these are multiplied."""
     W: gl.constexpr = gl.num_warps()
     STRIDE: gl.constexpr = CFG.split_k * CFG.k_steps
     words, words_left, scales, scales_left, loaded = prefetched
-    warp, column, _ = axes(W, 64 * CFG.k_steps, x_live.shape[2], _x_layout(W))
+    warp, column, _ = axes(W, 64 * CFG.k_steps, x_live.shape[2], x_layout(W))
     column += warp % CFG.split_k * (64 * CFG.k_steps)
     x = x_rows + column
     acc: gl.tuple = ()
@@ -141,7 +141,7 @@ def reduce_split_k(acc: gl.tensor, GATED: gl.constexpr = False) -> gl.tensor:
 
 
 @gluon.jit
-def _outputs(values: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
+def outputs(values: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
     """For a program's finished values [R, pairs]: the output column of each row, and the pair of each column."""
     R: gl.constexpr = values.shape[0]
     row = gl.program_id(0) * R + gl.arange(0, R, gl.SliceLayout(1, values.type.layout))[:, None]
@@ -167,16 +167,16 @@ def direct_up(
     chosen = gl.load(ids + pair)
     if (chosen >= 0) & (chosen < experts):
         expert = chosen.to(gl.int32)
-        prefetched = _prefetch_weights(weights, _warps() * 0 + expert, _warps() >= 0, M, K, SPEC, CFG)
+        prefetched = prefetch_weights(weights, warps() * 0 + expert, warps() >= 0, M, K, SPEC, CFG)
         factor = load_factors(factors, expert, SPEC)
         if routing_weights is not None:
             weight = gl.load(routing_weights + pair).to(gl.float32)
             factor = factor[0] * weight, factor[1] * weight
-        _, _, lane = axes(W, 64, CFG.width, _x_layout(W))
+        _, _, lane = axes(W, 64, CFG.width, x_layout(W))
         x_rows = x + (pair // top_k).to(gl.int64) * x_stride_8 * 8 + lane * 0
-        acc = reduce_split_k(_mainloop(prefetched, x_rows, lane == 0, K, SPEC, CFG), SPEC.gated)
+        acc = reduce_split_k(mainloop(prefetched, x_rows, lane == 0, K, SPEC, CFG), SPEC.gated)
         values = epilogue(acc, factor, None, bias, expert * M + gl.program_id(0) * 16 * CFG.m_tiles, SPEC)
-        column, token = _outputs(values, SPEC)
+        column, token = outputs(values, SPEC)
         gl.store(out + pair * (M // SPEC.matrices) + column + token * 0, values, token == 0)
 
 
@@ -189,21 +189,21 @@ def direct_down(
     """One row of programs for each token. Warps take its pairs, so the sum over warps is the combine."""
     W: gl.constexpr = gl.num_warps()
     # Read afresh, or the index would hold a register until the final sum, which 16 warps cannot spare.
-    slot = gl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r,r", [_warps() * 0], gl.int32, False, 1) // (
+    slot = gl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r,r", [warps() * 0], gl.int32, False, 1) // (
         32 * CFG.split_k
     )
     pair = gl.program_id(1) * top_k + slot
     chosen = gl.load(ids + pair, slot < top_k, -1, cache_modifier=".cg")
     live = (chosen >= 0) & (chosen < experts)
     expert = gl.where(live, chosen, 0).to(gl.int32)
-    prefetched = _prefetch_weights(weights, expert, live, M, K, SPEC, CFG)
+    prefetched = prefetch_weights(weights, expert, live, M, K, SPEC, CFG)
     factor = gl.load(factors + expert, live, 0.0)
     if routing_weights is not None:
         weight = gl.load(routing_weights + pair, live, 0.0, cache_modifier=".cg").to(gl.float32)
     pdl.wait(PDL)
-    _, _, lane = axes(W, 64, CFG.width, _x_layout(W))
+    _, _, lane = axes(W, 64, CFG.width, x_layout(W))
     x_rows = h + _per_warp(pair * K, lane) + lane * 0
-    acc = _mainloop(prefetched, x_rows, (lane == 0) & _per_warp(live, lane), K, SPEC, CFG)
+    acc = mainloop(prefetched, x_rows, (lane == 0) & _per_warp(live, lane), K, SPEC, CFG)
     acc *= _per_warp(factor, acc)
     if bias is not None:
         warp, row, _ = axes(W, 16 * CFG.m_tiles, 8, acc_layout(W))
@@ -212,7 +212,7 @@ def direct_down(
     if routing_weights is not None:
         acc *= _per_warp(weight, acc)
     values = reduce_split_k(acc)
-    column, token = _outputs(values, SPEC)
+    column, token = outputs(values, SPEC)
     gl.store(out + gl.program_id(1) * hidden + column + token * 0, values, (token == 0) & (column < hidden))
 
 
@@ -226,7 +226,7 @@ def sorted_gemv(
     if row_to_token is not None:
         pdl.wait(PDL)
     expert, first, pairs = read_tile(tiles, gl.program_id(1), gl.num_programs(1))
-    prefetched = _prefetch_weights(weights, _warps() * 0 + expert, _warps() * 0 < pairs, M, K, SPEC, CFG)
+    prefetched = prefetch_weights(weights, warps() * 0 + expert, warps() * 0 < pairs, M, K, SPEC, CFG)
     if row_to_token is None:
         pdl.wait(PDL)
     for BLOCK_N in gl.static_range(8, gl.constexpr(CFG.width + 1), 8):
@@ -245,15 +245,15 @@ def _compute_tile(
 ) -> None:  # fmt: skip
     W: gl.constexpr = gl.num_warps()
     factor = load_factors(factors, expert, SPEC)
-    _, _, lane = axes(W, 64, BLOCK_N, _x_layout(W))
+    _, _, lane = axes(W, 64, BLOCK_N, x_layout(W))
     token = first + lane if row_to_token is None else gl.load(row_to_token + first + lane, lane < pairs, 0)
-    acc = _mainloop(prefetched, x + token.to(gl.int64) * x_stride_8 * 8, lane < pairs, K, SPEC, CFG)
+    acc = mainloop(prefetched, x + token.to(gl.int64) * x_stride_8 * 8, lane < pairs, K, SPEC, CFG)
     acc = acc.reshape(CFG.groups, CFG.split_k, 32, BLOCK_N).permute(1, 0, 2, 3)
     acc = reduce_split_k(acc.reshape(CFG.split_k, 32 * CFG.groups, BLOCK_N), SPEC.gated)
     pair = gl.arange(0, BLOCK_N, gl.SliceLayout(0, acc.type.layout))
     weight = None if input_weights is None else gl.load(input_weights + first + pair, pair < pairs, 0.0)
     values = epilogue(acc, factor, weight, bias, expert * M + gl.program_id(0) * acc.shape[0], SPEC)
-    column, sorted_row = _outputs(values, SPEC)
+    column, sorted_row = outputs(values, SPEC)
     gl.store(out + (first + sorted_row) * (M // SPEC.matrices) + column, values, sorted_row < pairs)
 
 
@@ -268,16 +268,16 @@ def linear_gemv(
     first, group = gl.program_id(1) * CFG.width, gl.program_id(2)
     if input_factors is None:
         pdl.wait(PDL)
-    prefetched = _prefetch_weights(weights, _warps() * 0 + group, _warps() >= 0, M, K, SPEC, CFG)
+    prefetched = prefetch_weights(weights, warps() * 0 + group, warps() >= 0, M, K, SPEC, CFG)
     factor = load_factors(factors, group, SPEC)
     if input_factors is not None:
         pdl.wait(PDL)
-    _, _, lane = axes(W, 64, CFG.width, _x_layout(W))
+    _, _, lane = axes(W, 64, CFG.width, x_layout(W))
     x_rows = x + ((first + lane).to(gl.int64) * x_stride_8 + group.to(gl.int64) * group_stride_8) * 8
-    acc = reduce_split_k(_mainloop(prefetched, x_rows, lane < tokens - first, K, SPEC, CFG))
+    acc = reduce_split_k(mainloop(prefetched, x_rows, lane < tokens - first, K, SPEC, CFG))
     token = first + gl.arange(0, CFG.width, gl.SliceLayout(0, acc.type.layout))
     weight = None if input_factors is None else gl.load(input_factors + group * tokens + token, token < tokens, 0.0)
     values = epilogue(acc, factor, weight, bias, group * M + gl.program_id(0) * 16 * CFG.m_tiles, SPEC)
-    column, sorted_row = _outputs(values, SPEC)
+    column, sorted_row = outputs(values, SPEC)
     live = (sorted_row < tokens - first) & (column < N)
     gl.store(out + ((first + sorted_row) * gl.num_programs(2) + group) * N + column, values, live)

@@ -79,7 +79,7 @@ def find_work(tiles: tl.tensor, item: tl.tensor, BLOCKS: tl.constexpr, BLOCK_M: 
 
 
 @triton.jit
-def _from_fp8(codes: tl.tensor) -> tl.tensor:
+def from_fp8(codes: tl.tensor) -> tl.tensor:
     """Finite E4M3 bytes as float32, on any GPU. Their bits are those of a float16 that is 256 times smaller."""
     bits = codes.to(tl.int8, bitcast=True).to(tl.int16) << 7 & -0x4080
     return bits.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
@@ -111,9 +111,9 @@ def _mainloop(
         b = tl.load(weight + tl.cast(first, W.index_type) * W.strides[2], live & inside, 0)
         if scales is not None:
             if W.block >= W.k or W.block % TILE.block_k == 0:
-                b = _from_fp8(b) * tl.load(scales + first // W.block, inside, 0.0)
+                b = from_fp8(b) * tl.load(scales + first // W.block, inside, 0.0)
             else:
-                b = _from_fp8(b) * tl.load(scales + (first + k) // W.block, live & inside, 0.0)
+                b = from_fp8(b) * tl.load(scales + (first + k) // W.block, live & inside, 0.0)
         b = b.to(a.dtype)
         acc = tl.dot(b, a.T, acc) if SWAP else tl.dot(a, b.T, acc)
     return acc.T if SWAP else acc

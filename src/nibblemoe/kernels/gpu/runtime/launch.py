@@ -10,8 +10,11 @@ from __future__ import annotations
 import os
 import re
 import subprocess
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -38,6 +41,8 @@ _POINTERS = {
 }
 _TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
 _UNALIGNED = ("ids", "routing_weights")  # in any kernel
+# Triton 3.6 imports every launcher under one name, so that threads which load them at once may get each other's.
+_LOADING = threading.Lock()
 
 
 class Launch(NamedTuple):
@@ -59,6 +64,10 @@ class Launch(NamedTuple):
         """Equal for launches that share a binary."""
         types = [getattr(argument, "dtype", argument is None) for argument in self.arguments]
         return id(self.kernel), self.warps, self.constants, self.unaligned, self.stages, self.last, *types
+
+
+_Change = Callable[[list[Launch]], list[Launch]]
+_changes: ContextVar[tuple[_Change, ...]] = ContextVar("changes", default=())
 
 
 def cache_key(function: JITCallable) -> str:
@@ -135,29 +144,56 @@ class Launcher:
         missing = {variant: launch for launch in launches if (variant := launch.variant()) not in self.binaries}
         if not missing:
             return
-        with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
-            self.binaries.update(zip(missing, pool.map(self._load, missing.values()), strict=True))
+        with _LOADING, torch.cuda.device(self.index):
+            with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
+                binaries = list(pool.map(self._compile, missing.values()))
+            for (variant, launch), binary in zip(missing.items(), binaries, strict=True):
+                binary[launch.grid]  # loads the module and its launcher
+                self.binaries[variant] = binary
 
-    def _load(self, launch: Launch) -> Any:
+    def _compile(self, launch: Launch) -> Any:
         binary = compile_launch(launch, self.gpu)
-        torch.cuda.set_device(self.index)
-        binary[launch.grid]  # loads the module and builds its launcher
+        driver.active.launcher_cls(binary.src, binary.metadata)  # into Triton's cache, since it may need a C compiler
         return binary
 
     def run(self, launches: list[Launch]) -> None:
+        for change in _changes.get():
+            launches = change(launches)
+        self._run(launches)
+
+    def _run(self, launches: list[Launch]) -> None:
         if self.index != torch.cuda.current_device():
             with torch.cuda.device(self.index):
-                return self.run(launches)
+                return self._run(launches)
         binaries: list[Any] = [self.binaries.get(launch.variant()) for launch in launches]
         if None in binaries:
             self.prepare(launches)
-            return self.run(launches)
+            return self._run(launches)
         stream = self._current_stream(self.index)
         for binary, launch in zip(binaries, launches, strict=True):
             binary[launch.grid](*launch.arguments, *launch.constants, self._pdl[launch.last], stream=stream)
 
 
 launcher = cache(Launcher)
+
+
+@contextmanager
+def _changing(change: _Change) -> Iterator[None]:
+    token = _changes.set((change, *_changes.get()))
+    try:
+        yield
+    finally:
+        _changes.reset(token)
+
+
+def chained() -> AbstractContextManager[None]:
+    """For a run of ops with no other library's kernel among them: each releases its successor early."""
+    return _changing(lambda launches: [launch._replace(last=False) for launch in launches])
+
+
+def collecting(found: list[Launch]) -> AbstractContextManager[None]:
+    """Ops add their launches to `found` and run none, so that `prepare` can compile them side by side."""
+    return _changing(lambda launches: found.extend(launches) or [])  # type: ignore[func-returns-value]
 
 
 def contiguous(x: torch.Tensor) -> torch.Tensor:
