@@ -22,7 +22,7 @@ WHOLE_MODELS += tests/published/test_models.py
 ENVIRONMENT := $(VENV)/.installed
 PEERS := $(NIBBLEMOE_PEERS)/.fetched
 
-.PHONY: demo answer test test-transformers test-families test-architectures test-vllm test-lm-eval lint peers compile-check
+.PHONY: demo answer test test-transformers test-families test-interpreter test-architectures test-vllm test-lm-eval lint peers compile-check
 .PHONY: benchmark benchmark-ops benchmark-model benchmark-shards benchmark-cpu benchmark-serve
 
 # One layer, checked and timed: on the GPU if there is one, else on the CPU.
@@ -49,6 +49,10 @@ test-transformers: .transformers/.installed
 test-families: .transformers/.installed
 	NIBBLEMOE_FAMILIES=all $(PYTEST) tests/integrations/transformers $(ARGS)
 	NIBBLEMOE_FAMILIES=all $(OLDEST_PYTEST) tests/integrations/transformers $(ARGS)
+
+# The GPU's decoders in Triton's interpreter, where `test` takes a few cases. Needs no GPU.
+test-interpreter: $(ENVIRONMENT)
+	TRITON_INTERPRET=1 $(PYTEST) $(foreach name,fused generate choice,tests/integrations/transformers/test_$(name).py) $(ARGS)
 
 # One of each GPU kernel, compiled for all six architectures, where `test` takes two. Needs no GPU.
 test-architectures: $(ENVIRONMENT)

@@ -3,7 +3,7 @@
 from nibblemoe import formats, ops, parallel, reference
 from nibblemoe.checkpoint import CheckpointError, load_experts
 from nibblemoe.formats import Fp4Tensor
-from nibblemoe.integrations import load_model, register
+from nibblemoe.integrations import decoding_path, load_model, register
 from nibblemoe.layers import Fp4Experts, Fp4GroupedLinear, Fp4Linear
 from nibblemoe.quantization import quantize
 
@@ -16,6 +16,7 @@ __all__ = [
     "Fp4GroupedLinear",
     "Fp4Linear",
     "Fp4Tensor",
+    "decoding_path",
     "load_experts",
     "load_model",
     "ops",

@@ -55,7 +55,7 @@ def generate(
     """Stream a model's answer to PROMPT, then print tokens a second and peak memory on standard error.
 
     PROMPT goes through the model's chat template, if it has one. On a GPU, each token after the first replays one
-    CUDA graph over a static cache. Each line of --prompts has a "prompt" or "messages", and is printed again with
+    CUDA graph. Each line of --prompts has a "prompt" or "messages", and is printed again with
     its answer as "text".
 
     \b

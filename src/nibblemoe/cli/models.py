@@ -53,7 +53,7 @@ class DecodingOptions(ModelOptions):
 
     precision: Annotated[str, typer.Option(help=f"One of {', '.join(PRECISIONS)}.")] = "w4a16"
     compile: Annotated[
-        bool, typer.Option("--compile", help="On a GPU, use torch.compile: a slower start, and faster tokens.")
+        bool, typer.Option("--compile", help="On a GPU, use torch.compile for a family that has no fused step.")
     ] = False
 
     def __post_init__(self) -> None:

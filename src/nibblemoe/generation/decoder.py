@@ -1,7 +1,7 @@
 """What a decoder does, and the loop that drives one."""
 
-from collections.abc import Callable, Collection, Iterator
-from typing import Protocol
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple, Protocol, Self
 
 import torch
 
@@ -18,12 +18,66 @@ class Decoder(Protocol):
         """Add `token` [1, 1] to it."""
 
 
+class KeysAndValues(NamedTuple):
+    """[B, KV, slots, D]: an attention layer's latest slots."""
+
+    keys: torch.Tensor
+    values: torch.Tensor
+
+
+class Recurrence(NamedTuple):
+    inputs: torch.Tensor  # a convolution's latest, [B, channels, taps]
+    state: torch.Tensor
+
+
+LayerState = KeysAndValues | Recurrence
+
+
+class Prompt(NamedTuple):
+    """The new tokens of a batch, and what came before them. A slot is a token's place in the cache."""
+
+    tokens: torch.Tensor  # int64 [B, T]
+    positions: torch.Tensor  # the same
+    starts: list[int]  # each sequence's first slot that is not padding
+    past: int = 0  # the slots before these tokens
+    states: Sequence[LayerState] = ()  # of those slots
+    windows: Sequence[int] | None = None  # how many slots of each layer will be wanted back, with 0 for all
+    most: int | None = None  # the slots at which the sequences end at the latest
+
+    @classmethod
+    def of(cls, tokens: torch.Tensor) -> Self:
+        return cls(tokens, torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens), [0] * len(tokens))
+
+
+class BatchDecoder(Protocol):
+    """A model and the caches of batches of one size, on a GPU. Logits are [B, V], and valid until the next call."""
+
+    tokens: torch.Tensor  # int64 [B, 1]: the cheapest to pass to `step`
+    forgets_steps: bool  # `states` can leave the last step out
+
+    def prepare(self, prompt: Prompt) -> None:
+        """Compile and capture what `start` needs, or raise `NotCapturable`."""
+
+    def start(self, prompt: Prompt) -> torch.Tensor: ...
+
+    def step(self, token: torch.Tensor) -> torch.Tensor: ...
+
+    def states(self, length: int) -> list[LayerState]:
+        """As they were at `length` slots. They are the caller's."""
+
+    def release(self) -> None:
+        """Free the caches."""
+
+
 def decode(decoder: Decoder, tokens: torch.Tensor, limit: int, sample: Sampler, stop: Collection[int]) -> Iterator[int]:
     """Up to `limit` ids that follow `tokens` [1, T], each as soon as it is known. One in `stop` ends them, unseen."""
+    ahead = None
     for count in range(limit):
-        tokens, token = choose(decoder.step(tokens) if count else decoder.prefill(tokens), sample)
+        logits = ahead if ahead is not None else decoder.step(tokens) if count else decoder.prefill(tokens)
+        tokens, token = choose(logits, sample)
         if token in stop:
             return
+        ahead = decoder.step(tokens) if tokens.is_cuda and count + 1 < limit else None  # while the caller is busy
         yield token
 
 

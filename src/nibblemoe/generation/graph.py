@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
-_ONE_CAPTURE = threading.Lock()  # PyTorch's limit for a process
+ONE_CAPTURE = threading.Lock()  # PyTorch's limit for a process
 
 
 class NotCapturable(Exception):
@@ -49,7 +49,7 @@ class NoWaiting(TorchDispatchMode):
 
 def capture(step: Callable[[], torch.Tensor], device: torch.device) -> Callable[[], torch.Tensor]:
     """What replays `step`, which must have passed `NoWaiting`: CUDA does not recover from a wait in a capture."""
-    with _ONE_CAPTURE, torch.cuda.device(device):
+    with ONE_CAPTURE, torch.cuda.device(device):
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):

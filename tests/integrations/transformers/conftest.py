@@ -41,3 +41,10 @@ def traced_graphs(monkeypatch):
     """Stands a recording on the CPU in for a CUDA graph: it too replays the operations, and no Python."""
     monkeypatch.setattr(graph, "one_gpu", lambda model: model.device)
     monkeypatch.setattr(graph, "capture", _record)
+
+
+@pytest.fixture
+def interpreted(traced_graphs, monkeypatch):
+    from tests.integrations.transformers.interpreter import interpret
+
+    interpret(monkeypatch)

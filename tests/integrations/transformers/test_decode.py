@@ -12,7 +12,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import nibblemoe as nm
 from nibblemoe.generation import graph
-from nibblemoe.integrations.transformers import decode, step
+from nibblemoe.integrations.transformers import captured, step
 from nibblemoe.integrations.transformers.decode import EagerDecoder, GraphDecoder, stream_tokens
 from tests.checkpoint.builders import MODELS
 from tests.integrations.transformers.builders import (
@@ -83,10 +83,10 @@ def test_so_does_a_cuda_graph(name, compile, tmp_path):
 @pytest.mark.gpu
 def test_a_step_that_waits_for_the_gpu_runs_without_a_graph_and_says_so(caplog):
     model = nm.load_model(MODELS / MIXED, "cuda")
-    captured = list(stream_tokens(model, PROMPT, max_new_tokens=4, stop=[]))
+    first = list(stream_tokens(model, PROMPT, max_new_tokens=4, stop=[]))
     assert not caplog.text
     model.lm_head.register_forward_hook(lambda module, inputs, y: y if y.sum().item() else None)
-    assert next(stream_tokens(model, PROMPT, max_new_tokens=4, stop=[])) == captured[0]
+    assert next(stream_tokens(model, PROMPT, max_new_tokens=4, stop=[])) == first[0]
     assert "without a CUDA graph: its code waits" in caplog.text
 
 
@@ -141,21 +141,21 @@ def test_a_cache_is_freed_with_its_decoder(model, traced_graphs, monkeypatch):
     monkeypatch.setattr(graph, "capture", lambda step, device: None)
     gc.disable()
     try:
-        cache = weakref.ref(GraphDecoder(model, 12, compile=True)._cache)
+        cache = weakref.ref(GraphDecoder(model, 12, compile=True).cache)
         assert cache() is None
     finally:
         gc.enable()
 
 
 def test_a_cache_that_counts_in_python_is_not_captured(traced_graphs, monkeypatch):
-    class Counting(decode.StaticLayer):
+    class Counting(captured.StaticLayer):
         seen = 0
 
         def update(self, *states, **_):
             self.seen += 1
             return super().update(*states)
 
-    monkeypatch.setattr(decode, "_static_cache", lambda model, size: decode.Cache([Counting(size), Counting(size)]))
+    monkeypatch.setattr(captured, "_static_cache", lambda model, size: captured.Cache([Counting(size), Counting(size)]))
     with pytest.raises(graph.NotCapturable, match="outside fixed tensors"):
         GraphDecoder(nm.load_model(MODELS / MIXED), 12)
 

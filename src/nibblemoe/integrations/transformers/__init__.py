@@ -18,7 +18,12 @@ save        what `save_pretrained` writes, and `overwrite` how it treats an olde
 tokenizer   a checkpoint's published tokenizer; `gguf_tokenizer` reads that of a GGUF file
 serving     `transformers serve`, for one loaded model
 _private    the names that transformers does not promise to keep
-decode      the decoders, and the choice among them; `step` is what a graph captures
+subclass    the methods that a loaded model gains
+describe    a model as the fused step sees it; `verify` compares the two, and `signature` notices a change
+captured    any family's own code in a CUDA graph; `step` and `leaves` make it cheaper
+paths       which of those a model takes, and the decoders that it keeps
+generate    `model.generate` on them; `caches` converts to and from transformers' caches
+decode      one sequence on them, for the commands
 kept        a decoder that outlives one answer
 batch       several prompts at once
 """

@@ -48,3 +48,15 @@ def set_conversions(model: PreTrainedModel, transforms: list[Any]) -> None:
 def gate_function(experts: torch.nn.Module) -> Any:
     """From rows of gate and up together to their activation. None if the module has only an `act_fn`."""
     return getattr(experts, "_apply_gate", None)
+
+
+def is_callers_cache(cache: Any) -> bool:
+    return getattr(cache, "_is_user_defined", False)
+
+
+def mask_length(config: GenerationConfig) -> int:
+    """Of an attention mask that `generate` has dropped for being all ones, or else -1."""
+    return getattr(config, "_mask_length", -1)
+
+
+padding_token = attrgetter("_pad_token_tensor")  # of a call's generation config

@@ -1,14 +1,16 @@
 """Several prompts at once, padded on the left."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from nibblemoe.generation.answer import Answer
-from nibblemoe.generation.decoder import Sampler, choose
+from nibblemoe.generation.decoder import Prompt, Sampler, choose
+from nibblemoe.generation.graph import NotCapturable
+from nibblemoe.integrations.transformers import paths
 from nibblemoe.integrations.transformers.decode import KEYS_AND_VALUES, caches_only, check_prompt, next_logits
 
 _RECURRENT = ("LinearAttentionLayer", "LinearAttentionAndFullAttentionLayer", "DummyLayer")
@@ -44,11 +46,35 @@ def _run(
     rows = [torch.tensor(prompt, device=model.device) for prompt in prompts]
     tokens = pad_sequence(rows, batch_first=True, padding_side="left")
     mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
-    positions, cache = (mask.cumsum(1) - 1).clamp(min=0), None
-    while running := [row for row, answer in enumerate(answers) if not answer.ended_by]:
+    prompt = Prompt(tokens, (mask.cumsum(1) - 1).clamp(min=0), [tokens.shape[1] - len(row) for row in rows])
+    step, logits, finish = _start(model, prompt, mask)
+    tokens = tokens[:, -1:].clone()
+    while True:
+        for row, answer in enumerate(answers):
+            if not answer.ended_by:
+                tokens[row : row + 1], token = choose(logits[row, None], samplers[row])
+                answer.add(token)
+        if all(answer.ended_by for answer in answers):
+            return finish()
+        logits = step(tokens)
+
+
+def _start(
+    model: PreTrainedModel, prompt: Prompt, mask: torch.Tensor
+) -> tuple[Callable[[torch.Tensor], torch.Tensor], torch.Tensor, Callable[[], None]]:
+    """What takes a step, the prompt's logits, and what to call at the end."""
+    try:
+        if paths.may_be_fast(model):
+            decoder, logits = (decoders := paths.decoders_of(model, prompt)).start(model, prompt)
+            return decoder.step, logits, lambda: decoders.give_back(decoder)
+    except NotCapturable as reason:
+        paths.say_why(model, reason)
+    positions, cache = prompt.positions, None
+
+    def step(tokens: torch.Tensor) -> torch.Tensor:
+        nonlocal positions, cache, mask
         logits, cache = next_logits(model, tokens, cache, attention_mask=mask, position_ids=positions)
-        tokens, positions = tokens[:, -1:].clone(), positions[:, -1:] + 1
-        mask = torch.cat([mask, torch.ones_like(tokens)], 1)
-        for row in running:
-            tokens[row : row + 1], token = choose(logits[row, None], samplers[row])
-            answers[row].add(token)
+        positions, mask = positions[:, -1:] + 1, torch.cat([mask, torch.ones_like(mask[:, :1])], 1)
+        return logits
+
+    return step, step(prompt.tokens), lambda: None

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from nibblemoe.generation.decoder import decode
 from nibblemoe.generation.sampling import Sampling
-from nibblemoe.integrations.transformers.decode import EagerDecoder, GraphDecoder, check_prompt, choose_decoder
+from nibblemoe.integrations.transformers.decode import GraphDecoder, Rewinding, check_prompt, choose_decoder
 
 _LEAST_LENGTH = 1024
 _LEAST_ROOM = 256  # for an answer, before the cache must grow
@@ -28,7 +28,7 @@ class KeptDecoder:
 
     def __init__(self, model: PreTrainedModel, *, compile: bool = False, reuse: bool = False):
         self._model, self._compile, self._reuse = model, compile, reuse
-        self._decoder: EagerDecoder | GraphDecoder | None = None
+        self._decoder: Rewinding | None = None
         self._cached: list[int] = []  # empty during a call, since one that fails leaves the layers at odds
 
     def stream(self, prompt: Sequence[int], limit: int, sampling: Sampling) -> Iterator[int]:
@@ -64,7 +64,7 @@ class KeptDecoder:
     def _length(self) -> int | None:
         return self._decoder.length if isinstance(self._decoder, GraphDecoder) else None
 
-    def _fitting(self, tokens: int) -> EagerDecoder | GraphDecoder:
+    def _fitting(self, tokens: int) -> Rewinding:
         wanted, length = max(_LEAST_LENGTH, 1 << (tokens + _LEAST_ROOM - 1).bit_length()), self._length()
         if self._decoder is None or (length and not wanted <= length <= 4 * wanted):
             self._decoder, self._cached = None, []  # which frees the old cache first

@@ -15,9 +15,11 @@ from nibblemoe.checkpoint.read import StoredMatrix
 from nibblemoe.checkpoint.schemes import Tensors
 from nibblemoe.formats import Fp4Tensor
 from nibblemoe.formats.fp8 import Fp8Matrix
+from nibblemoe.kernels.block import Dense
 from nibblemoe.layers import stored_form
 from nibblemoe.layers.checks import LINEAR_PRECISIONS
 from nibblemoe.layers.linear import Fp4Linear
+from nibblemoe.ops.fp8 import fp8_linear
 
 
 class QuantizedLinear(nn.Module):
@@ -82,7 +84,7 @@ class Fp4ModelLinear(Fp4Linear, QuantizedLinear):
 
 
 class Fp8Linear(QuantizedLinear):
-    """Keeps its weights in FP8, and expands them for each call. Activations are not rounded.
+    """Keeps its weights in FP8. Activations are not rounded.
 
     `input_scale` is kept only to be saved again.
     """
@@ -105,13 +107,18 @@ class Fp8Linear(QuantizedLinear):
     def matrix(self) -> Fp8Matrix:
         return Fp8Matrix(self.codes.view(torch.float8_e4m3fn), self.scales, self.block)
 
+    def for_gemv(self) -> Dense | None:
+        """None if its sizes do not suit the GPU's kernels."""
+        fits = self.in_features % 16 == 0 and (self.block[1] % 32 == 0 or self.block[1] >= self.in_features)
+        plain = self.codes.is_contiguous() and self.scales.is_contiguous()
+        return Dense(self.codes, self.scales, self.bias, self.block) if fits and plain else None
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        weight, bias = self.matrix().dequantize(), None if self.bias is None else self.bias.to(x.dtype)
-        if torch.compiler.is_compiling() and x.numel() == self.in_features:
-            # The compiler makes this one kernel, which reads the codes and never writes the weights out.
-            y = (x[..., None, :] * weight).sum(-1)
-            return (y if bias is None else y + bias).to(x.dtype)
-        return functional.linear(x, weight.to(x.dtype), bias)
+        for_kernel = x.is_cuda and x.dtype != torch.float32 and not (x.requires_grad and torch.is_grad_enabled())
+        if for_kernel and (dense := self.for_gemv()):
+            return fp8_linear(x, dense)
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        return functional.linear(x, self.matrix().dequantize().to(x.dtype), bias)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

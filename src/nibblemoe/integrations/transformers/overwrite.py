@@ -26,36 +26,9 @@ from nibblemoe.checkpoint.declare import QUANT_CONFIG
 from nibblemoe.checkpoint.errors import CheckpointError
 from nibblemoe.checkpoint.io import CONFIG, Folder, open_tensors
 from nibblemoe.checkpoint.io.folder import replacing_files
-from nibblemoe.integrations.transformers.counting import num_parameters
 
 
-def save_whole_or_not_at_all(model: PreTrainedModel) -> None:
-    """By a subclass of the same name. A method on the instance would be a cycle, and `del` would free no weights."""
-    kind: Any = type(model)
-    model.__class__ = _subclass(kind)
-
-
-@functools.cache
-def _subclass(kind: Any) -> type[PreTrainedModel]:
-    @functools.wraps(kind.save_pretrained)
-    def save_pretrained(*arguments: Any, **keywords: Any) -> None:
-        call = inspect.signature(kind.save_pretrained).bind(*arguments, **keywords).arguments
-        _save(kind, call.pop("self"), call.pop("save_directory"), **call.pop("kwargs", {}), **call)
-
-    def reduce(model: PreTrainedModel, protocol: int) -> tuple[Any, ...]:
-        return _blank, (kind,), model.__getstate__()
-
-    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
-    methods = {"save_pretrained": save_pretrained, "num_parameters": num_parameters, "__reduce_ex__": reduce}
-    return type(kind.__name__, (kind,), names | methods)
-
-
-def _blank(kind: Any) -> PreTrainedModel:
-    """Pickles name this function."""
-    return object.__new__(_subclass(kind))
-
-
-def _save(
+def save_whole_or_not_at_all(
     kind: type[PreTrainedModel],
     model: PreTrainedModel,
     directory: str | os.PathLike[str],

@@ -34,7 +34,7 @@ from nibblemoe.integrations.transformers import _private
 from nibblemoe.integrations.transformers.experts import RoutedExperts
 from nibblemoe.integrations.transformers.inventory import Inventory
 from nibblemoe.integrations.transformers.linears import Fp8Linear, QuantizedLinear
-from nibblemoe.integrations.transformers.overwrite import save_whole_or_not_at_all
+from nibblemoe.integrations.transformers.subclass import adopt
 from nibblemoe.layers import stored_form
 from nibblemoe.layers.experts import Fp4Experts
 from nibblemoe.layers.store import Projection
@@ -51,7 +51,7 @@ def enable_saving(model: PreTrainedModel, inventory: Inventory) -> None:
     pieces = {path: [piece.shape[0] for piece in pieces] for path, pieces in tables.items()}
     model.hf_quantizer = PackedWeights(inventory.transforms, spellings, renamed, pieces)
     _private.set_conversions(model, [])  # undone by us, since a renaming meant for another module may match an expert
-    save_whole_or_not_at_all(model)
+    adopt(model)
 
 
 @dataclass

@@ -14,16 +14,21 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from nibblemoe.integrations.transformers._private import attention_name, with_attention
+from nibblemoe.integrations.transformers.leaves import faster
 
 _LONGEST_FUSED_SORT = 512  # the compiler's limit
 
 
-def replicate(module: Any) -> Any:
-    """A tree of modules with the same weights and leaves, whose configs name our attention or mask where they can."""
+def replicate(module: Any, probed: dict[Any, Any] | None = None) -> Any:
+    """A tree of modules with the same weights, whose configs name our attention or mask where they can.
+
+    With `probed`, which starts empty, its norms and linear layers take our kernels where those fit.
+    """
     if module is None or not module._modules:
-        return module
+        return module if module is None or probed is None else faster(module, probed)
     replica = object.__new__(type(module))
-    vars(replica).update(vars(module), _modules={name: replicate(child) for name, child in module._modules.items()})
+    children = {name: replicate(child, probed) for name, child in module._modules.items()}
+    vars(replica).update(vars(module), _modules=children)
     config = getattr(module, "config", None)
     if isinstance(config, PreTrainedConfig) and _can_rename(type(module), usual := attention_name(config)):
         replica.config = with_attention(config, f"nibblemoe_{usual}")
