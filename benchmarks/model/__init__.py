@@ -1,0 +1,1 @@
+"""Whole models on one GPU, through `model.generate`, beside vLLM and transformers in bfloat16."""
