@@ -73,3 +73,17 @@ def backend(request, monkeypatch, force):
         pytest.skip("needs a Hopper GPU")
     force(experts=FORCED[request.param])
     return "cuda"
+
+
+@pytest.fixture(params=list(INSTRUCTION_SETS))
+def instructions(request, monkeypatch):
+    """Each of the CPU's instruction sets in turn."""
+    force_cpu_kernel(request.param, monkeypatch)
+    return request.param
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -34,7 +34,7 @@ def with_scale_byte(weight, expert, byte):
         ({"gate": None, "activation": "situ"}, "needs a gate"),
         ({"activation": "situ", "limit": float("inf")}, "limit of 'situ' must be from"),
         ({"gate": None, "gate_bias": torch.zeros(4, 32)}, "gate_bias is given, and gate is None"),
-        ({"precision": "w2a2"}, "precision must be one of w4a16, w4a8, w4a4, got 'w2a2'"),
+        ({"precision": "w2a2"}, "precision must be one of w4a16, w4a8, w4a4, w4i8, got 'w2a2'"),
         ({"weight_on_input": "no"}, "weight_on_input must be True or False"),
         ({"up": torch.zeros(4, 32, 64)}, "up must be an Fp4Tensor, got Tensor"),
         ({"up": GIVEN["up"][0]}, r"up must be \[E, I, H\].*got \(32, 64\)"),

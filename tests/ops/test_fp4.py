@@ -140,7 +140,7 @@ MISTAKES = {
     "input_scale is a global scale, which mxfp4": lambda: nm.Fp4Linear(
         nm.quantize(X[:, :32], "mxfp4"), input_scale=1.0
     ),
-    "precision must be one of w4a16, w4a4, got 'w4a8'": lambda: nm.Fp4Linear(WEIGHT[0], precision="w4a8"),
+    "precision must be one of w4a16, w4a4, w4i8, got 'w4a8'": lambda: nm.Fp4Linear(WEIGHT[0], precision="w4a8"),
     "x must be [..., 2, 80], got (3, 80)": lambda: nm.Fp4GroupedLinear(WEIGHT)(X),
     "x must be [..., 80], got ()": lambda: nm.Fp4Linear(WEIGHT[0])(X[0, 0]),
     "x is on meta and the layer's weights are on cpu": lambda: nm.Fp4Linear(WEIGHT[0])(X.to("meta")),

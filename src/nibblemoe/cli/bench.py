@@ -37,7 +37,7 @@ def bench(
     gate: Annotated[bool | None, option("--gate/--no-gate", help="For random weights.")] = None,
     dtype: Annotated[str, typer.Option(help="Of the tokens: bf16, fp16, or fp32 on the CPU.")] = "bf16",
     device: Annotated[str | None, option(help=DEVICE_HELP)] = None,
-    precision: Annotated[str, typer.Option(help="w4a16, or w4a8 for FP8 activations.")] = "w4a16",
+    precision: Annotated[str, typer.Option(help=f"One of {', '.join(PRECISIONS)}.")] = "w4a16",
     routing: Annotated[
         str,
         typer.Option(help="uniform; skewed: a few experts take half of the ids; remote: 7 of 8 ids are other ranks'."),

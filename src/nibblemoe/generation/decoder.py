@@ -50,7 +50,7 @@ class Prompt(NamedTuple):
 
 
 class BatchDecoder(Protocol):
-    """A model and the caches of batches of one size, on a GPU. Logits are [B, V], and valid until the next call."""
+    """A model and the caches of batches of one size. Logits are [B, V], and valid until the next call."""
 
     tokens: torch.Tensor  # int64 [B, 1]: the cheapest to pass to `step`
     forgets_steps: bool  # `states` can leave the last step out

@@ -1,8 +1,10 @@
-"""Decoding a batch on a GPU without waiting for it: the host learns of each token while the next step runs."""
+"""Decoding a batch. A GPU is not waited for: the host learns of each token while the next step runs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 
 from nibblemoe.generation import graph
@@ -39,7 +41,7 @@ class Batch:
 
     def __iter__(self) -> Iterator[torch.Tensor]:
         decoder, rules, logits, like = self._decoder, self._rules, self._logits, self._buffer
-        device, choice = gpu_kernels("runtime.launch").launcher(like.get_device()), gpu_kernels("decode.choice")
+        choose = _choose_on_gpu if like.is_cuda else _choose_on_cpu
         stops, running, tokens = like.new_tensor(rules.stops), like.new_ones(len(like)), decoder.tokens
         report = torch.ones((3, len(like)), dtype=torch.int64, device="cpu", pin_memory=like.is_cuda)
         while True:
@@ -51,7 +53,7 @@ class Batch:
                 room = min(self._length + max(self._length, _LEAST_ROOM), max(rules.most, self._length + 1))
                 self._buffer = torch.cat([self._buffer, like.new_empty((len(like), room - self._length))], 1)
             given = scores, noise, rules.draw or Draw(), stops, rules.padding, running, tokens
-            device.run([choice.choose(*given, self._buffer, self._length, report)])
+            choose(*given, self._buffer, self._length, report)
             self._length += 1
             if rules.ended:
                 running &= ~rules.ended(self.sequences)
@@ -70,6 +72,27 @@ class Batch:
                 logits = decoder.step(tokens)
 
 
+def _choose_on_gpu(scores: torch.Tensor, *others: Any) -> None:
+    launch = gpu_kernels("decode.choice").choose(scores, *others)
+    gpu_kernels("runtime.launch").launcher(scores.get_device()).run([launch])
+
+
+def _choose_on_cpu(
+    scores: torch.Tensor, noise: torch.Tensor | None, draw: Draw, stops: torch.Tensor, padding: int,
+    running: torch.Tensor, tokens: torch.Tensor, sequences: torch.Tensor, length: int, report: torch.Tensor,
+) -> None:  # fmt: skip
+    """What the GPU's kernel does, without the warpers. NumPy takes a fraction of PyTorch's time for it."""
+    assert draw == Draw()
+    merits, alive = (scores if noise is None else scores.softmax(-1) / noise).detach().numpy(), running.numpy()
+    chosen = merits.argmax(1)
+    failed = np.isnan(merits[:, 0]) & (noise is not None)
+    if len(stops):
+        chosen = np.where(alive, chosen, padding)
+        alive &= (chosen[:, None] != stops.numpy()).all(1)
+    tokens.numpy()[:, 0] = sequences.numpy()[:, length] = chosen
+    report.numpy()[:2] = chosen, np.where(failed, -1, alive)
+
+
 def _mark(device: torch.device) -> Callable[[], None]:
     """What waits for the work so far."""
-    return torch.cuda.current_stream(device).record_event().synchronize
+    return torch.cuda.current_stream(device).record_event().synchronize if device.type == "cuda" else lambda: None

@@ -19,7 +19,7 @@ class Dense(NamedTuple):
 
 
 class Fp4Dense(NamedTuple):
-    """The same in FP4, for w4a16."""
+    """The same in FP4; on a GPU, for w4a16 only."""
 
     spec: LinearSpec
     packed: Packed

@@ -10,8 +10,8 @@ from nibblemoe.kernels.layouts.records import MAX_NVFP4_GLOBAL_SCALE
 from nibblemoe.layers.store import Projection, expert_groups
 
 MAX_EXPERTS = 4096
-PRECISIONS = ("w4a16", "w4a8", "w4a4")
-LINEAR_PRECISIONS = ("w4a16", "w4a4")
+PRECISIONS = ("w4a16", "w4a8", "w4a4", "w4i8")
+LINEAR_PRECISIONS = ("w4a16", "w4a4", "w4i8")
 
 
 def check_projections(projections: Mapping[str, Projection]) -> None:

@@ -43,8 +43,8 @@ class Fp4Experts(PackedModule, Experts):
         alpha: The slope in the sigmoid of "swiglu_oai", 1.702 by default; or the soft cap of "situ" or
             "relu2_capped", 1 by default.
         weight_on_input: The routing weight multiplies an expert's input and not its output, as in Llama-4.
-        precision: "w4a16"; "w4a8", which rounds both operands of large GEMMs to FP8; or "w4a4", which rounds
-            each GEMM's input to the weights' format.
+        precision: "w4a16"; "w4a8", which rounds both operands of large GEMMs to FP8; "w4a4", which rounds
+            each GEMM's input to the weights' format; or on the CPU "w4i8", which rounds it to int8.
         gate_input_scale, up_input_scale, down_input_scale: [E] or one number: the global scale of a GEMM's input
             in NVFP4, for w4a4. Where there is none, each row takes its own.
         batch_invariant: A token's output has the same bits whatever else is in the batch.

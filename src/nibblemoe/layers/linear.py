@@ -112,7 +112,7 @@ class Fp4Linear(_Linear):
     Args:
         weight: [N, K].
         bias: [N].
-        precision: "w4a16", or "w4a4", which rounds x to the weight's format.
+        precision: "w4a16"; "w4a4", which rounds x to the weight's format; or on the CPU "w4i8", to int8.
         input_scale: The global scale of x in NVFP4. Without one, each row of x takes its own.
         portable: Use the kernels that serve any GPU on Hopper and Blackwell too.
     """

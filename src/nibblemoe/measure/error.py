@@ -28,12 +28,12 @@ def layer_error(
 
     The reference takes the `arguments` that the layer was built from, or else those that it unpacks.
 
-    In w4a4, and in FP8 on a GPU, each GEMM is compared on the input that it had, and the larger error counts.
+    In w4a4 and w4i8, and in FP8 on a GPU, each GEMM is compared on the input that it had, and the larger error counts.
     The last bits of an activation differ from the reference's, and that is enough to round some to the next FP4 or
     FP8 value, 6% or more away: end to end, a right result would differ as much as a wrong one.
     """
     x, ids, weights = call
-    rounds = layer.precision == "w4a4" or (x.is_cuda and uses_fp8(layer._spec, *ids.shape))
+    rounds = layer.precision in ("w4a4", "w4i8") or (x.is_cuda and uses_fp8(layer._spec, *ids.shape))
     precision = layer.precision if rounds or not x.is_cuda else "w4a16"
     stages = reference_stages(layer._arguments() if arguments is None else arguments, precision)
     expected = stages.activations(x, ids, weights)

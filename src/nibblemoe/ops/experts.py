@@ -80,6 +80,8 @@ def check_device(precision: str, device: torch.device) -> None:
     """Refuse a device that cannot run a layer of this precision, before anything is moved there."""
     if device.type in ("cpu", "meta"):
         return
+    if precision == "w4i8":
+        raise RuntimeError(f"precision 'w4i8' runs only on the CPU, not on {device}")
     if not (gpu := gpu_of(device)).fp8 and precision == "w4a8":
         name = torch.cuda.get_device_name(device)
         raise RuntimeError(f"precision 'w4a8' needs FP8, from sm_89 on, and {name} is sm_{gpu.arch}")

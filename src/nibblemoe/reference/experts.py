@@ -12,6 +12,7 @@ from nibblemoe.formats import Fp4Tensor
 from nibblemoe.formats.activation import Activation
 from nibblemoe.formats.input_scale import usable_scales
 from nibblemoe.reference.fp8 import fp8_rows, fp8_weights
+from nibblemoe.reference.int8 import int8_rows
 from nibblemoe.reference.quantize import fp4_rows
 
 
@@ -37,7 +38,8 @@ def fp4_experts(
 ) -> torch.Tensor:
     """What `Fp4Experts(gate, up, down, ...)(x, topk_ids, topk_weights)` computes, as float32 [T, H].
 
-    With precision "w4a8", both operands of every GEMM are rounded to FP8. With "w4a4", its input is rounded to FP4.
+    With precision "w4a8", both operands of every GEMM are rounded to FP8. With "w4a4", its input is rounded to FP4,
+    and with "w4i8" to int8.
     """
     biases, scales = (gate_bias, up_bias, down_bias), (gate_input_scale, up_input_scale, down_input_scale)
     stages = Stages(gate, up, down, activation, *biases, limit, alpha, weight_on_input, precision, *scales)
@@ -64,8 +66,8 @@ class Stages:
     down_input_scale: torch.Tensor | float | None = None
 
     def __post_init__(self) -> None:
-        if self.precision not in ("w4a16", "w4a8", "w4a4"):
-            raise ValueError(f"precision must be one of w4a16, w4a8, w4a4, got {self.precision!r}")
+        if self.precision not in ("w4a16", "w4a8", "w4a4", "w4i8"):
+            raise ValueError(f"precision must be one of w4a16, w4a8, w4a4, w4i8, got {self.precision!r}")
 
     def activations(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """The input of the down GEMM, [T, k, I]. It is zero for an id outside [0, E)."""
@@ -104,6 +106,6 @@ class Stages:
     def _project(
         self, rows: torch.Tensor, factor: torch.Tensor | int, stack: Fp4Tensor, bias: torch.Tensor | None, expert: int
     ) -> torch.Tensor:
-        matrix = stack[expert].to(rows.device)
+        matrix, rows = stack[expert].to(rows.device), int8_rows(rows) if self.precision == "w4i8" else rows
         product = fp8_rows(rows) @ fp8_weights(matrix).T if self.precision == "w4a8" else rows @ matrix.dequantize().T
         return product * factor + (0 if bias is None else bias[expert].to(product))

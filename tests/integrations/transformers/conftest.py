@@ -4,6 +4,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nibblemoe.generation import graph
+from nibblemoe.integrations.transformers import paths
 
 
 class _Recording(TorchDispatchMode):
@@ -40,6 +41,7 @@ def _record(step, device):
 def traced_graphs(monkeypatch):
     """Stands a recording on the CPU in for a CUDA graph: it too replays the operations, and no Python."""
     monkeypatch.setattr(graph, "one_gpu", lambda model: model.device)
+    monkeypatch.setattr(paths, "on_cpu", lambda model: False)
     monkeypatch.setattr(graph, "capture", _record)
 
 

@@ -1,4 +1,4 @@
-"""For tests of `generate`: on a GPU in bfloat16, or in Triton's interpreter in float32."""
+"""For tests of `generate`: on a GPU in bfloat16, or else in float32, on the CPU or in Triton's interpreter."""
 
 import os
 
@@ -11,8 +11,10 @@ from nibblemoe.integrations.transformers.linears import QuantizedLinear
 from tests.integrations.transformers.builders import small_model
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-DEVICE, DTYPE = ("cpu", torch.float32) if INTERPRETED else ("cuda", torch.bfloat16)
-where_it_runs = pytest.mark.usefixtures("interpreted") if INTERPRETED else pytest.mark.gpu
+ON_GPU = torch.cuda.is_available() and not INTERPRETED
+DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
+where_it_runs = pytest.mark.usefixtures("interpreted") if INTERPRETED else pytest.mark.gpu  # the GPU's code
+on_any_device = where_it_runs if INTERPRETED or ON_GPU else []
 
 _GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2}
 _DELTA = {"linear_key_head_dim": 32, "linear_value_head_dim": 16, "linear_num_key_heads": 1}
@@ -97,7 +99,7 @@ def errors(given, output, exact, rounded):
 
 def assert_as_close(ours, theirs):
     """On a GPU, by each sequence's median token, since a near-tie in a router may change any one."""
-    if INTERPRETED:
+    if not ON_GPU:
         assert ours.max() < 1e-4
     else:
         assert ours.isfinite().all()

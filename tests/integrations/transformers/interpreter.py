@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 
 from nibblemoe.generation import graph, loop
-from nibblemoe.generation.fused import decoder
+from nibblemoe.generation.fused import gpu as fused
 from nibblemoe.integrations.transformers import paths
 from nibblemoe.kernels.gpu.decode import gemv, rows
 from nibblemoe.kernels.gpu.elementwise import activation
@@ -38,8 +38,8 @@ def interpret(monkeypatch):
     monkeypatch.setattr(rows, "cos_and_sin", lambda angle: (tl.cos(angle), tl.sin(angle)))
     monkeypatch.setattr(tl.constexpr, "__getattr__", lambda self, name: getattr(self.value, name), raising=False)
     monkeypatch.setattr(paths, "may_be_fast", lambda model: True)
-    monkeypatch.setattr(loop, "_mark", lambda device: lambda: None)
-    monkeypatch.setattr(decoder.FusedDecoder, "compile_for", lambda *_: None)
+    monkeypatch.setattr(loop, "_choose_on_cpu", loop._choose_on_gpu)
+    monkeypatch.setattr(fused.GpuDecoder, "compile_for", lambda *_: None)
     monkeypatch.setattr(
         graph, "capture", lambda step, device: step if hasattr(step.__self__, "caches") else record(step, device)
     )

@@ -23,7 +23,7 @@ def together(model):
 
     def forcing(row, tokens, start):
         def sample(scores):
-            seen[row].append(scores.float().cpu())
+            seen[row].append(scores.to("cpu", torch.float32, copy=True))
             return tokens[start + len(seen[row]) - 1].view(1, 1).to(scores.device)
 
         return sample

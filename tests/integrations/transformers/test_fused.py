@@ -12,20 +12,21 @@ from tests.builders import poisoned
 from tests.integrations.transformers.decoding import (
     FUSED,
     INTERPRETED,
+    ON_GPU,
     assert_as_close,
     cache_of,
     errors,
     generate,
     load,
+    on_any_device,
     own_loop,
     padded,
     plain,
     saved,
-    where_it_runs,
 )
 
-pytestmark = where_it_runs
-STEPS = 4 if INTERPRETED else 110
+pytestmark = on_any_device
+STEPS = 110 if ON_GPU else 4 if INTERPRETED else 20
 
 
 @pytest.fixture(autouse=True)
@@ -54,15 +55,19 @@ def compare(folder, given, steps=STEPS, **options):
 
 @pytest.mark.parametrize("family", FUSED)
 def test_a_padded_batch(family, tmp_path):
-    compare(saved(family, tmp_path), padded(9, 2) if INTERPRETED else padded(400, 2, 131))
+    compare(saved(family, tmp_path), padded(9, 2) if INTERPRETED else padded(400 if ON_GPU else 180, 2, 131))
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe"] if INTERPRETED else FUSED)
+@pytest.mark.parametrize("family", FUSED if ON_GPU else ["gpt_oss", "qwen3_5_moe"])
 def test_one_long_sequence(family, tmp_path, monkeypatch):
     """Several blocks of keys for each program, and a window of several blocks."""
     monkeypatch.setattr(decoder, "TOKENS_AT_ONCE", 4096)
     window = {"sliding_window": 140} if "sliding_window" in FUSED[family] else {}
-    compare(saved(family, tmp_path, **window), padded(210 if INTERPRETED else 4300), 2 if INTERPRETED else STEPS)
+    compare(
+        saved(family, tmp_path, **window),
+        padded(4300 if ON_GPU else 210 if INTERPRETED else 1100),
+        2 if INTERPRETED else STEPS,
+    )
 
 
 @pytest.mark.gpu
@@ -71,7 +76,7 @@ def test_more_sequences_than_a_gemv_takes(family, tmp_path):
     compare(saved(family, tmp_path), padded(*range(3, 22)))
 
 
-@pytest.mark.gpu
+@pytest.mark.skipif(INTERPRETED, reason="the interpreter cannot run these GEMVs")
 @pytest.mark.parametrize("dense", ["fp8", "nvfp4"])
 @pytest.mark.parametrize(("family", "lengths"), [("qwen3_5_moe", [40]), ("glm4_moe", range(3, 13))])
 def test_dense_layers_in_fp8_and_fp4(dense, family, lengths, tmp_path):
@@ -88,7 +93,7 @@ def test_float16(tmp_path):
 
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe"])
 def test_turns_pass_a_cache_between_our_loop_and_transformers(family, tmp_path):
-    folder, steps, kept = saved(family, tmp_path), 2 if INTERPRETED else 60, {}
+    folder, steps, kept = saved(family, tmp_path), 60 if ON_GPU else 2, {}
     model, given = load(folder), padded(7, 4)
     references = plain(folder, model)
     for turn, loop in enumerate([generate, own_loop, generate, generate]):

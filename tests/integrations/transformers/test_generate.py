@@ -20,19 +20,22 @@ from nibblemoe.kernels.gpu.runtime import launch
 from tests.integrations.transformers.decoding import (
     DEVICE,
     INTERPRETED,
+    ON_GPU,
     assert_as_close,
     cache_of,
     errors,
     generate,
     load,
+    on_any_device,
     padded,
     plain,
     saved,
     where_it_runs,
 )
 
-pytestmark = where_it_runs
-STEPS = 3 if INTERPRETED else 40
+pytestmark = on_any_device
+STEPS = 40 if ON_GPU else 3
+NOT_FUSED = "graph" if ON_GPU or INTERPRETED else "eager"
 
 
 @pytest.fixture(scope="module")
@@ -163,7 +166,7 @@ class Doubled(torch.nn.Linear):
 CHANGES = {
     "hook": ("eager", lambda attention: attention.o_proj.register_forward_hook(lambda *call: -call[2])),
     "forward": ("eager", lambda attention: setattr(attention.q_norm, "forward", torch.neg)),
-    "class": ("graph", lambda attention: setattr(attention.v_proj, "__class__", Doubled)),
+    "class": (NOT_FUSED, lambda attention: setattr(attention.v_proj, "__class__", Doubled)),
     "setting": ("fused", lambda attention: setattr(attention, "scaling", 1.0)),
     "weight": ("fused", lambda attention: setattr(attention.o_proj.weight, "data", -attention.o_proj.weight)),
     "in place": ("fused", lambda attention: attention.o_proj.weight.neg_()),
@@ -185,7 +188,7 @@ def test_a_change_between_calls_takes_effect(folder, change):
 def test_code_that_computes_something_else_is_found_before_the_first_use(folder, monkeypatch, caplog):
     monkeypatch.setattr(modeling_qwen3_moe, "rotate_half", lambda x: x.flip(-1))
     path = nm.decoding_path(load(folder))
-    assert path.name == "graph"
+    assert path.name == NOT_FUSED
     assert "in the attention of layer 0" in path.reason
     assert path.reason in caplog.text
 
@@ -206,7 +209,7 @@ def test_copies_are_fast_too_and_del_frees_the_weights(folder):
         gc.enable()
 
 
-@pytest.mark.gpu
+@pytest.mark.skipif(INTERPRETED, reason="the interpreter serves one thread")
 def test_threads_each_get_their_own_answer_and_graphs_are_reused(model, monkeypatch):
     prompts = [padded(*range(3 + seed, 4 + seed + seed % 2), seed=seed) for seed in range(8)]
     expected = [generate(model, given, STEPS).sequences for given in prompts]
@@ -232,6 +235,7 @@ def test_kernels_that_load_side_by_side_each_get_their_own_launcher(model, monke
         assert torch.equal(generate(model, padded(5), 3).sequences, expected)
 
 
+@where_it_runs
 @pytest.mark.parametrize("family", ["deepseek_v3", "llama4_text", "qwen3_next", "nemotron_h"])
 def test_other_families_take_a_graph_with_padding_growth_and_turns(family, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(captured, "_LEAST_ROOM", 4 if INTERPRETED else 16)

@@ -9,7 +9,7 @@ import torch
 from nibblemoe import Fp4Experts, Fp4GroupedLinear, Fp4Linear
 from nibblemoe.formats.activation import ACTIVATIONS
 from nibblemoe.formats.spec import FORMATS
-from nibblemoe.kernels.cpu import choice, fused
+from nibblemoe.kernels.cpu import choice, fused, queue
 from nibblemoe.kernels.cpu.instructions import INSTRUCTION_SETS
 from nibblemoe.measure.error import layer_error, tolerance
 from nibblemoe.measure.shapes import Shape
@@ -18,7 +18,7 @@ from tests.builders import arguments, batch, fp4, identity, run, same_bits, to_f
 from tests.conftest import can_run
 
 SHAPE = Shape(1120, 352, 6, 3, biases=True)
-PRECISIONS = ["w4a16", "w4a8", "w4a4"]
+PRECISIONS = ["w4a16", "w4a8", "w4a4", "w4i8"]
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -36,13 +36,13 @@ def test_the_number_of_threads_changes_no_bit(instructions, set_threads, precisi
 
 
 def test_work_is_shared_among_as_many_threads_as_torch_has(monkeypatch, set_threads):
-    layer, asked, on_threads = Fp4Experts(**arguments(SHAPE)), [], fused.on_threads
+    layer, asked, on_threads = Fp4Experts(**arguments(SHAPE)), [], queue.on_threads
     monkeypatch.setenv(choice.SWITCH, "portable")
-    monkeypatch.setattr(fused, "on_threads", lambda *given: (asked.append(given[2]), on_threads(*given)))
+    monkeypatch.setattr(queue, "on_threads", lambda *given: (asked.append(given[2]), on_threads(*given)))
     for threads in 3, 1, 2:
         set_threads(threads)
         layer(*batch(SHAPE, 1))
-    assert asked == [3, 3, 1, 1, 2, 2]
+    assert asked == [1, 3, 3, 1, 1, 1, 1, 2, 2]  # one thread sorts the pairs
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -151,9 +151,9 @@ def test_random_options(instructions, seed):
     shape = Shape(hidden, inner, pick.randint(4, 9), pick.randint(1, 4), format, activation, pick.random() < 0.5, gated)
     given = arguments(shape, seed) | {
         "weight_on_input": pick.random() < 0.5,
-        "limit": 1.5 if gated and seed % 2 else None,
+        "limit": 1.5 if gated and seed % 3 else None,
     }
-    layer = Fp4Experts(**given, precision=PRECISIONS[seed % 3])
+    layer = Fp4Experts(**given, precision=PRECISIONS[seed % 4])
     for tokens in pick.randint(1, 4), pick.randint(5, 300):
         dtype = pick.choice([torch.float32, torch.bfloat16, torch.float16])
         x, ids, weights = batch(shape, tokens, dtype=dtype, seed=seed)

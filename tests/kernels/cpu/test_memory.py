@@ -1,8 +1,5 @@
 """The kernel works on bare addresses. It must stay inside its buffers, and they must grow no faster than the work."""
 
-import ctypes
-import math
-import mmap
 import sys
 
 import pytest
@@ -10,46 +7,11 @@ import torch
 
 from nibblemoe import Fp4Experts, Fp4GroupedLinear, Fp4Tensor
 from nibblemoe.kernels import cpu
-from nibblemoe.kernels.cpu import choice, fused
+from nibblemoe.kernels.cpu import choice, queue
 from nibblemoe.measure.shapes import Shape
 from tests.builders import arguments, batch, same_bits
+from tests.kernels.cpu.margins import MARGIN, Fenced, Poisoned
 from tests.memory import peak_growth
-
-MARGIN = 1 << 16
-POISON = 0xFF  # NaN as a float or a scale, and -1 as an index
-
-
-class Poisoned:
-    """Gives out tensors full of poison, with more of it on both sides."""
-
-    def __init__(self):
-        self.blocks, self.kept = [], []
-
-    def allocate(self, dtype, *shape):
-        block = torch.full((2 * MARGIN + math.prod(shape) * dtype.itemsize,), POISON, dtype=torch.uint8)
-        self.blocks.append(block)
-        return block[MARGIN:-MARGIN].view(dtype).view(shape)
-
-    def copy(self, tensor):
-        held = self.allocate(tensor.dtype, *tensor.shape).copy_(tensor)
-        self.kept.append((held, tensor))
-        return held
-
-    def check(self):
-        assert len(self.kept) < len(self.blocks) or not self.blocks
-        assert all((torch.cat([block[:MARGIN], block[-MARGIN:]]) == POISON).all() for block in self.blocks)
-        assert all(same_bits(*pair) for pair in self.kept), "an argument was written to"
-
-
-class Fenced(Poisoned):
-    """Each tensor ends where pages that cannot be read begin. So even a stray read whose value is dropped is fatal."""
-
-    def allocate(self, dtype, *shape):
-        size = math.prod(shape) * dtype.itemsize
-        end = size + -size % mmap.PAGESIZE
-        block = torch.frombuffer(mmap.mmap(-1, end + MARGIN), dtype=torch.uint8)
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(block.data_ptr() + end), ctypes.c_size_t(MARGIN), 0) == 0
-        return block[end - size : end].fill_(POISON).view(dtype).view(shape)
 
 
 @pytest.fixture(params=[Poisoned, Fenced])
@@ -58,13 +20,13 @@ def confined(request, monkeypatch, set_threads):
     if request.param is Fenced and sys.platform == "win32":
         pytest.skip("needs mprotect")
     set_threads(2)
-    monkeypatch.setattr(fused, "_WORK_A_THREAD", 1)
+    monkeypatch.setattr(queue, "_WORK_A_THREAD", 1)
 
     def check(function, *given):
         memory, expected = request.param(), function(*given)
         buffers = [] if not isinstance(function, torch.nn.Module) else list(function.named_buffers())
         with monkeypatch.context() as patch:
-            patch.setattr(fused, "_allocate", memory.allocate)
+            patch.setattr(queue, "allocate", memory.allocate)
             moved = {name: memory.copy(buffer) for name, buffer in buffers}
             given = tuple(map(memory.copy, given))
             out = torch.func.functional_call(function, moved, given) if moved else function(*given)
@@ -75,7 +37,7 @@ def confined(request, monkeypatch, set_threads):
     return check
 
 
-@pytest.mark.parametrize("precision", ["w4a16", "w4a8", "w4a4"])
+@pytest.mark.parametrize("precision", ["w4a16", "w4a8", "w4a4", "w4i8"])
 @pytest.mark.parametrize(
     "shape",
     [Shape(16, 16, 1, 1), Shape(336, 80, 3, 3, biases=True), Shape(96, 288, 3, 2, "mxfp4", gated=False)],
@@ -101,7 +63,7 @@ def test_ragged_linear_layers(instructions, confined, rows):
         confined(layer, torch.randn(tokens, 2, 48, dtype=dtype))
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (7, 33), (33, 131)])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (1, 16), (7, 48), (33, 131)])
 def test_ragged_bfloat16_rows(confined, rows, columns):
     confined(cpu.run_row, *(torch.randn(shape).bfloat16() for shape in [(1, columns), (rows, columns), (rows,)]))
 
@@ -124,7 +86,7 @@ def test_scratch_follows_the_tokens_and_not_the_experts(monkeypatch):
 
     def scratch(experts, tokens):
         shape, memory = Shape(64, 64, experts, 4), Poisoned()
-        monkeypatch.setattr(fused, "_allocate", memory.allocate)
+        monkeypatch.setattr(queue, "allocate", memory.allocate)
         Fp4Experts(**arguments(shape))(*batch(shape, tokens))
         return sum(len(block) - 2 * MARGIN for block in memory.blocks)
 

@@ -169,7 +169,7 @@ def test_the_portable_loops_compile_for_arm(tmp_path):
 from llvmlite import binding
 binding.initialize_all_targets(), binding.initialize_all_asmprinters()
 from nibblemoe.kernels.cpu import instructions, jit, panel
-function = panel.gemm(instructions.VARIANTS["portable_nvfp4"])
+function = panel.gemm(instructions.VARIANTS["portable_nvfp4_0"])
 module = binding.parse_assembly(jit.compile_function(function, "for_arm").function.inspect_llvm())
 module.triple = "aarch64-linux-gnu"
 machine = binding.Target.from_triple(module.triple).create_target_machine()

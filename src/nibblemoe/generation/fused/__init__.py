@@ -1,1 +1,1 @@
-"""The fused decoder on a GPU: `blocks` runs a description's kernels, over a `cache`, for the `decoder`."""
+"""The fused `decoder` runs a description's `blocks` over a `cache`, with the kernels of the `gpu` or the `cpu`."""

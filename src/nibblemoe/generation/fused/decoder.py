@@ -1,31 +1,28 @@
-"""A described model as a decoder: prompts run kernel by kernel, and every step replays one CUDA graph."""
+"""A described model as a decoder: prompts run kernel by kernel, and every step replays what was captured once."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from nibblemoe.generation import graph
 from nibblemoe.generation.decoder import LayerState, Prompt
 from nibblemoe.generation.description import Attention, Description
 from nibblemoe.generation.fused.blocks import Pass
 from nibblemoe.generation.fused.cache import Caches
 from nibblemoe.kernels.block import LENGTH, POSITION, START
-from nibblemoe.kernels.gpu.runtime import launch
-from nibblemoe.kernels.tuning.decode import MOST_TOKENS
 
 TOKENS_AT_ONCE = 4096  # of a batch's prompts, which bounds the scratch memory
 
 
-class FusedDecoder:
+class FusedDecoder(ABC):
     """For batches of one size. It holds no cache between `release` and the next prompt."""
 
     @torch.inference_mode(False)  # its tensors outlive the call that made it
     def __init__(self, description: Description, batch: int):
         self.description, like = description, description.embedding
-        self.device = launch.launcher(like.get_device())
         self.tokens = like.new_zeros((batch, 1), dtype=torch.int64)  # that the next step takes
         self._progress = like.new_zeros((batch, 4), dtype=torch.int32)
         self._table = like.new_zeros((len(description.blocks), 4), dtype=torch.int64)
@@ -42,7 +39,7 @@ class FusedDecoder:
             self.reset(Prompt.of(self.tokens))
             self.caches.reserve(1)
             self._progress.zero_()
-            self._replay = graph.capture(self._step, self.tokens.device)
+            self._replay = self._capture()
 
     @torch.no_grad()
     def start(self, prompt: Prompt) -> torch.Tensor:
@@ -82,34 +79,22 @@ class FusedDecoder:
             self.caches.load(prompt.states, prompt.past)
         self._progress[:, START] = torch.tensor(prompt.starts, device="cpu")
 
-    def new_pass(self, stepping: bool) -> Pass:
-        return Pass(self.description, self.device, self.caches, stepping)
-
     def end_prompt(self, positions: torch.Tensor) -> None:
         self._progress[:, POSITION], self._progress[:, LENGTH] = positions[:, -1] + 1, self.caches.length
 
     def stepping(self) -> AbstractContextManager[None]:
-        """Where every kernel of a step is ours, each starts while the one before it runs."""
-        model = self.description
-        linears = [model.head, *(linear for block in model.blocks for linear in block.linears())]
-        ours = len(self.tokens) <= MOST_TOKENS and all(linear.stored for linear in linears)
-        return launch.chained() if ours else nullcontext()
+        """What a step runs in."""
+        return nullcontext()
 
-    def compile_for(self, *prompts: Prompt) -> None:
-        """Every kernel that these prompts and their steps need, side by side."""
-        found: list[launch.Launch] = []
-        with launch.collecting(found):
-            for prompt in prompts:
-                size = min(prompt.tokens.shape[1], self._chunk())
-                self.reset(Prompt.of(prompt.tokens))
-                self._extend(prompt.tokens[:, :size], prompt.positions[:, :size])
-            self._step()
-        self.device.prepare(found)
+    def compile_for(self, *prompts: Prompt) -> None:  # noqa: B027
+        """Ahead of these prompts and their steps, where that is faster than on first use."""
 
-    def _step(self) -> torch.Tensor:
-        with self.stepping():
-            run = self.new_pass(stepping=True)
-            return run.logits(run.all_blocks(run.embed(self.tokens, None)))
+    @abstractmethod
+    def new_pass(self, stepping: bool) -> Pass: ...
+
+    @abstractmethod
+    def _capture(self) -> Callable[[], torch.Tensor]:
+        """What takes a step from `tokens`, and gives its logits."""
 
     def _chunk(self) -> int:
         return max(TOKENS_AT_ONCE // len(self.tokens), 1)

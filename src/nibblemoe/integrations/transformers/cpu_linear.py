@@ -21,7 +21,7 @@ def _for_kernel(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
         return False
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, weight, bias)):
         return False
-    return fits(x, weight, bias)
+    return fits(x, weight, bias) and x.numel() % 16 == 0  # other rows would be copied, to be filled up
 
 
 def use_cpu_kernel(model: nn.Module) -> None:

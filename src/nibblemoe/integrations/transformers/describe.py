@@ -148,7 +148,7 @@ class _Reader:
     def linear(self, module: Any) -> Linear:
         if type(module) is Fp4ModelLinear:
             spec, packed = module._spec, module._store.packed
-            fits = spec.precision == "w4a16" and packed.weights.is_cuda
+            fits = spec.precision == "w4a16" or packed.weights.is_cpu
             return Linear(module.out_features, module, Fp4Dense(spec, packed) if fits else None)
         if type(module) is Fp8Linear:
             return Linear(module.out_features, module, module.for_gemv())

@@ -62,8 +62,9 @@ def begin(
     decoder, logits = decoders.start(model, prompt)
 
     def finish() -> Any:
-        rules = _rules(config, logits_processor, stopping_criteria, most, kept := _Kept(config), logits.shape[1])
-        rules.runs_ahead = decoder.forgets_steps or not returns_cache
+        vocabulary = None if decoders.on_cpu else logits.shape[1]
+        rules = _rules(config, logits_processor, stopping_criteria, most, kept := _Kept(config), vocabulary)
+        rules.runs_ahead = (decoder.forgets_steps or not returns_cache) and not decoders.on_cpu
         batch = Batch(decoder, input_ids.long().contiguous(), logits, rules)
         for tokens in batch:
             if streamer is not None:
@@ -139,8 +140,9 @@ class _Kept:
 
 def _rules(
     config: GenerationConfig, processors: LogitsProcessorList, criteria: StoppingCriteriaList, most: int, kept: _Kept,
-    vocabulary: int,
+    vocabulary: int | None,
 ) -> Rules:  # fmt: skip
+    """`vocabulary` is given where a kernel can apply the warpers."""
     stops = [
         token for each in criteria if type(each) is EosTokenCriteria for token in each.eos_token_id.flatten().tolist()
     ]
@@ -148,7 +150,9 @@ def _rules(
     if not stops and any(hasattr(each, "eos_token_id") for each in others):
         stops = [-1]  # so that a sequence that has ended is padded
     steps = [_MinLength(each) if type(each) in _MinLength.KINDS else each for each in processors]
-    draw = None if not config.do_sample else Draw() if kept.scores is not None else _take_warpers(steps, vocabulary)
+    draw = None
+    if config.do_sample:
+        draw = _take_warpers(steps, vocabulary) if vocabulary and kept.scores is None else Draw()
     padding = _private.padding_token(config)
 
     def score(sequences: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:

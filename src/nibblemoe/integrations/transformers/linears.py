@@ -148,6 +148,11 @@ class Fp8Embedding(Fp8Linear):
         return f"{self.num_embeddings}, {self.embedding_dim}, block={self.block}"
 
 
+def dense_precision(precision: str, device: torch.device) -> str:
+    """w4a8 is for the experts' large GEMMs, and w4i8 for those of a model's layers that are on the CPU."""
+    return precision if precision in LINEAR_PRECISIONS and (precision != "w4i8" or device.type != "cuda") else "w4a16"
+
+
 def quantized_module(
     stored: StoredMatrix, tensors: Tensors, bias: torch.Tensor | None, dtype: torch.dtype, precision: str, table: bool
 ) -> QuantizedLinear:
@@ -155,6 +160,7 @@ def quantized_module(
     weight, input_scale = stored.scheme.decode(tensors), stored.scheme.input_factor(tensors)
     if isinstance(weight, Fp8Matrix):
         return Fp8Embedding(weight, dtype) if table else Fp8Linear(weight, bias, dtype, input_scale)
-    precision = precision if precision in LINEAR_PRECISIONS else "w4a16"  # w4a8 is for the experts' large GEMMs
     with blaming(str(stored.weight), ValueError):
-        return Fp4ModelLinear(weight, bias, dtype, precision=precision, input_scale=input_scale)
+        return Fp4ModelLinear(
+            weight, bias, dtype, precision=dense_precision(precision, weight.device), input_scale=input_scale
+        )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import threading
-from typing import TYPE_CHECKING, Any, NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -13,12 +14,12 @@ from transformers import PreTrainedModel
 from nibblemoe.generation import graph
 from nibblemoe.generation.decoder import BatchDecoder, Prompt
 from nibblemoe.generation.description import Description
+from nibblemoe.generation.fused.cpu import CpuDecoder, unsuited
+from nibblemoe.generation.fused.decoder import FusedDecoder
 from nibblemoe.integrations.transformers.captured import GrowingDecoder
 from nibblemoe.integrations.transformers.describe import NotFused, describe
 from nibblemoe.integrations.transformers.signature import signature
-
-if TYPE_CHECKING:
-    from nibblemoe.generation.fused.decoder import FusedDecoder
+from nibblemoe.integrations.transformers.verify import trial_prompt, verify
 
 _MOST_IDLE = 4  # decoders, of any batch sizes
 _log = logging.getLogger("nibblemoe")
@@ -38,20 +39,21 @@ class Decoders:
         self.summary, self._idle, self._lock = summary, list[BatchDecoder](), threading.Lock()
         self._refused: dict[tuple[int, bool], str] = {}  # by batch size, and whether there is padding
         self._description: Description | None = None
-        self.not_fused = ""
-        graph.one_gpu(model)
+        self.not_fused, self.on_cpu = "", on_cpu(model)
+        if not self.on_cpu or not all(each.is_cpu for each in chain(model.parameters(), model.buffers())):
+            graph.one_gpu(model)
         try:
             self._fuse(model, first)
         except NotFused as reason:
             self.not_fused = str(reason)
 
     def _fuse(self, model: PreTrainedModel, first: Prompt | None) -> None:
-        from nibblemoe.generation.fused.decoder import FusedDecoder
-        from nibblemoe.integrations.transformers.verify import trial_prompt, verify
-
         if not may_be_fast(model):
             raise NotFused("it is not on a GPU")
-        decoder = FusedDecoder(describe(model), 1)
+        description = describe(model)
+        if self.on_cpu and (obstacle := unsuited(description)):
+            raise NotFused(obstacle)
+        decoder = self._new(description, 1)
         decoder.compile_for(trial_prompt(decoder), *([first] if first and len(first.tokens) == 1 else []))
         try:
             verify(model, decoder)
@@ -62,13 +64,13 @@ class Decoders:
 
     def fused(self, batch: int) -> FusedDecoder | None:
         """One that no other thread has."""
-        from nibblemoe.generation.fused.decoder import FusedDecoder
-
-        return None if self._description is None else self._take(batch) or FusedDecoder(self._description, batch)
+        return None if self._description is None else self._take(batch) or self._new(self._description, batch)
 
     def start(self, model: PreTrainedModel, prompt: Prompt) -> tuple[BatchDecoder, torch.Tensor]:
         """A decoder that has run `prompt`, and its logits."""
         batch, padded = kind = len(prompt.tokens), any(prompt.starts)
+        if self.on_cpu and self.not_fused:
+            raise graph.NotCapturable(self.not_fused)
         if kind in self._refused:
             raise graph.NotCapturable(self._refused[kind])
         decoder: BatchDecoder = self.fused(batch) or self._take(batch) or GrowingDecoder(model, batch)
@@ -84,6 +86,13 @@ class Decoders:
         with self._lock:
             self._idle = [decoder, *self._idle][:_MOST_IDLE]
 
+    def _new(self, description: Description, batch: int) -> FusedDecoder:
+        if self.on_cpu:
+            return CpuDecoder(description, batch)
+        from nibblemoe.generation.fused.gpu import GpuDecoder  # which needs Triton
+
+        return GpuDecoder(description, batch)
+
     def _take(self, batch: int) -> Any:
         with self._lock:
             found = next((each for each in self._idle if len(each.tokens) == batch), None)
@@ -97,7 +106,11 @@ _said: WeakKeyDictionary[PreTrainedModel, set[str]] = WeakKeyDictionary()
 
 
 def may_be_fast(model: PreTrainedModel) -> bool:
-    return model.device.type == "cuda"
+    return model.device.type == "cuda" or on_cpu(model)
+
+
+def on_cpu(model: PreTrainedModel) -> bool:
+    return model.device.type == "cpu"
 
 
 def say_why(model: PreTrainedModel, reason: object) -> None:
@@ -131,7 +144,7 @@ def forget(model: PreTrainedModel) -> None:
 def decoding_path(model: PreTrainedModel) -> DecodingPath:
     try:
         if not may_be_fast(model):
-            raise graph.NotCapturable(f"the model is on {model.device}, not on a GPU")
+            raise graph.NotCapturable(f"the model is on {model.device}, neither a GPU nor the CPU")
         if not (decoders := decoders_of(model)).not_fused:
             return DecodingPath("fused", "")
         decoders.give_back(

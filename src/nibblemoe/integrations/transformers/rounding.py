@@ -16,7 +16,7 @@ from nibblemoe.checkpoint.errors import blaming, listed
 from nibblemoe.checkpoint.load import LoadOptions
 from nibblemoe.formats import NVFP4, Fp4Tensor
 from nibblemoe.formats.fp8 import Fp8Matrix
-from nibblemoe.integrations.transformers.linears import Fp4ModelLinear, Fp8Linear
+from nibblemoe.integrations.transformers.linears import Fp4ModelLinear, Fp8Linear, dense_precision
 from nibblemoe.integrations.transformers.placement import Devices, Room
 from nibblemoe.quantization import quantize
 from nibblemoe.quantization.fp8 import quantize_rows
@@ -35,6 +35,7 @@ class Rounding:
     def __init__(self, model: PreTrainedModel, options: LoadOptions, dtype: torch.dtype):
         """Layers that are stored quantised have been taken out of `model`."""
         self._model, self._format, self._method, self._dtype = model, options.dense, options.method, dtype
+        self._precision = "w4i8" if options.precision == "w4i8" else "w4a16"
         self._layers = {
             path: module for path, module in model.named_modules() if options.dense and _wanted(path, module, dtype)
         }
@@ -78,8 +79,9 @@ class Rounding:
             if isinstance(weight, Fp8Matrix):
                 self._model.set_submodule(path, Fp8Linear(weight, bias, self._dtype, None))
             else:
+                precision = dense_precision(self._precision, weight.device)
                 with blaming(f"{self._model.name_or_path}: {path}", ValueError):
-                    self._model.set_submodule(path, Fp4ModelLinear(weight, bias, self._dtype))
+                    self._model.set_submodule(path, Fp4ModelLinear(weight, bias, self._dtype, precision=precision))
         if self._tied:
             self._untie({f"{path}.weight" for path in self._tied})
 

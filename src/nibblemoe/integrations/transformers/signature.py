@@ -19,7 +19,7 @@ def signature(model: Any) -> list[Any]:
     """
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         raise NotCapturable("a global forward hook is registered")
-    if torch.is_autocast_enabled("cuda"):
+    if torch.is_autocast_enabled(model.device.type):
         raise NotCapturable("autocast is on")
     found: list[Any] = [repr(vars(model.config.get_text_config()))]
     pending: list[nn.Module] = [model]

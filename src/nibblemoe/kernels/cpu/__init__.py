@@ -3,9 +3,13 @@
 from collections.abc import Callable
 
 import torch
+from torch.nn import functional
 
+from nibblemoe.kernels.block import Dense
 from nibblemoe.kernels.cpu import fused, plain
-from nibblemoe.kernels.cpu.choice import bf16_gemv_kernel, kernel_for
+from nibblemoe.kernels.cpu.choice import block_kernel, kernel_for
+from nibblemoe.kernels.cpu.decode import launches
+from nibblemoe.kernels.cpu.queue import Queue
 from nibblemoe.kernels.cpu.threads import fork_safe
 from nibblemoe.kernels.spec import LayerSpec, LinearSpec, Packed, WeightSpec
 
@@ -42,6 +46,9 @@ def dequantize(spec: WeightSpec, packed: Packed, out: torch.Tensor) -> None:
 @fork_safe
 def run_row(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """A linear layer on one token, all in bfloat16."""
-    if kernel := bf16_gemv_kernel():
-        return fused.run_row(kernel, x, weight, bias)
-    return torch.nn.functional.linear(x, weight, bias)
+    if not block_kernel("dense.multiply"):
+        return functional.linear(x, weight, bias)
+    if missing := -x.numel() % 16:
+        x, weight = functional.pad(x, (0, missing)), functional.pad(weight, (0, missing))
+    layer = Dense(weight.contiguous(), None, None if bias is None else bias.contiguous())
+    return launches.multiply(Queue(), x.float().reshape(1, -1).contiguous(), layer).bfloat16().view(*x.shape[:-1], -1)

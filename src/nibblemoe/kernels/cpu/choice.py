@@ -10,16 +10,16 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from nibblemoe.kernels.cpu.instructions import INSTRUCTION_SETS, fastest
+from nibblemoe.kernels.cpu.instructions import INSTRUCTION_SETS, SPLIT, fastest
 from nibblemoe.kernels.cpu.threads import parallel_for
 
 if TYPE_CHECKING:
     from nibblemoe.kernels.cpu.compiled import Kernel
-    from nibblemoe.kernels.cpu.jit import Compiled
 
 SWITCH = "NIBBLEMOE_CPU_KERNEL"
 PLAIN = "pytorch"
 NAMES = (*INSTRUCTION_SETS, PLAIN)
+_MOST_SPLIT = 4  # tokens a matrix, past which a dequantised tile is faster
 
 _compiling = threading.Lock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit a compiler that is half way through
@@ -34,8 +34,16 @@ def kernel_for(format: str, precision: str) -> Kernel | None:
     return _build(os.environ.get(SWITCH, ""), "Kernel", format, precision)
 
 
-def bf16_gemv_kernel() -> Compiled | None:
-    return _build(os.environ.get(SWITCH, ""), "bf16_gemv_kernel")
+def step_kernel(format: str, precision: str, tokens: float | None) -> Any:
+    """For a fused decoder, whose matrices each meet about that many tokens. None asks for one for all batches."""
+    kernel = kernel_for(format, precision)
+    few = tokens is not None and tokens <= _MOST_SPLIT and precision == "w4a16"
+    return kernel_for(format, SPLIT) if few and kernel and kernel.variant.instructions.looks_up_bytes else kernel
+
+
+def block_kernel(name: str) -> Any:
+    """One of a decoder block's compiled functions, or None as above."""
+    return _build(os.environ.get(SWITCH, ""), "block_kernel", name)
 
 
 @cache

@@ -5,21 +5,30 @@ from functools import cache
 from typing import Any
 
 from nibblemoe.formats.spec import FORMATS
-from nibblemoe.kernels.cpu import gemm, operands, panel, unquantized
-from nibblemoe.kernels.cpu.instructions import InstructionSet, Variant
+from nibblemoe.kernels.cpu import gemm, integers, operands, panel, records, team
+from nibblemoe.kernels.cpu.decode import attention, deltanet, dense, routing, rows, tiles
+from nibblemoe.kernels.cpu.instructions import INSTRUCTION_SETS, SPLIT, InstructionSet, Variant
 from nibblemoe.kernels.cpu.jit import Compiled, compile_function, processor_features
 
-__all__ = ["Kernel", "bf16_gemv_kernel", "processor_features"]
+__all__ = ["Kernel", "block_kernel", "processor_features"]
+_BLOCK_MODULES = {
+    each.__name__.rpartition(".")[2]: each for each in (attention, deltanet, dense, routing, rows, team, tiles)
+}
 
 
 class Kernel:
     def __init__(self, instructions: InstructionSet, format: str, precision: str):
-        variant = Variant(instructions, FORMATS[format], precision == "w4a8")
+        parts = {"w4i8": 1, SPLIT: 3}.get(precision, 0)
+        if parts and "avx512f" in instructions.features:
+            instructions = INSTRUCTION_SETS["avx2"]  # the integer loops are written for 8 lanes
+        variant = Variant(instructions, FORMATS[format], precision == "w4a8", parts)
         self.variant, self.precision = variant, precision
-        self.panel = _panel(variant)
+        self.panel = written(integers.gemm if parts else panel.gemm, variant)
         self.route = _shared(gemm.route)
         self.multiply = _shared(gemm.multiply)
-        if precision != "w4a16":
+        if parts:
+            self.write_records = written(records.writer, parts)
+        elif precision != "w4a16":
             self.round_rows = _shared(operands.round_rows)
         elif variant.bfloat16:
             self.pair_up = _shared(operands.pair_up)
@@ -27,14 +36,16 @@ class Kernel:
             self.survey = _shared(operands.survey)
 
 
-def bf16_gemv_kernel(instructions: InstructionSet) -> Compiled:
-    """LLVM vectorises it by itself, for whatever the processor has."""
-    return _shared(unquantized.bf16_gemv)
+def block_kernel(instructions: InstructionSet, name: str) -> Compiled:
+    """`name` is a module and its function. LLVM vectorises all but the tiles by itself."""
+    module, function = name.split(".")
+    found = getattr(_BLOCK_MODULES[module], function)
+    return written(found, instructions) if module == "tiles" else _shared(found)
 
 
 @cache
-def _panel(variant: Variant) -> Compiled:
-    return compile_function(panel.gemm(variant), variant.name)
+def written(write: Callable[[Any], Callable[..., Any]], case: Variant | InstructionSet | int) -> Compiled:
+    return compile_function(write(case), str(case) if isinstance(case, int) else case.name)
 
 
 @cache

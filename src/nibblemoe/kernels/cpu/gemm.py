@@ -8,14 +8,26 @@ import numpy as np
 
 from nibblemoe.kernels.cpu.activation import activate
 from nibblemoe.kernels.cpu.jit import at, call, inner, present, take_task
-from nibblemoe.kernels.cpu.jobs import LONGEST_RUN, NO_ACTIVATION, TILE_FLOATS, Bytes, Floats, Gemm, GemmJob, Routing
+from nibblemoe.kernels.cpu.jobs import (
+    LONGEST_RUN,
+    NO_ACTIVATION,
+    THREAD_FLOATS,
+    TILE_FLOATS,
+    Bytes,
+    Floats,
+    Gemm,
+    GemmJob,
+    Routing,
+)
 from nibblemoe.kernels.layouts.strips import STRIP_ROWS
 
 _DOUBLE_EXPONENT = 0x7FF << 52
 
 
-def route(address: list[Routing]) -> int:
-    """A stable counting sort, which leaves out ids outside the layer. Returns the number of runs."""
+def route(thread: int, end: int, address: list[Routing]) -> None:
+    """A stable counting sort, which leaves out ids outside the layer."""
+    if take_task(address):
+        return
     job = address[0]
     for expert in range(job.experts):
         job.cursors[expert] = 0
@@ -34,23 +46,25 @@ def route(address: list[Routing]) -> int:
         if expert >= 0 and expert < job.experts:
             slot = job.cursors[expert]
             job.slot_to_pair[slot], job.slot_to_token[slot], job.cursors[expert] = pair, pair // job.top_k, slot + 1
-    return runs
+    job.run_count[0] = runs
 
 
 def multiply(thread: int, end: int, address: list[GemmJob]) -> None:
     """A task is one part of the panels: for one run, or, to combine, for all runs by rising expert."""
     job = address[0]
     gemm = job.gemm[0]
-    tile = at(job.scratch, thread * (TILE_FLOATS + 2 * LONGEST_RUN * job.panel_rows))
+    tile = at(job.scratch, thread * THREAD_FLOATS)
     acc = at(tile, TILE_FLOATS)
     panels = (gemm.rows + job.panel_rows - 1) // job.panel_rows
+    tasks_a_part = 1 if gemm.combine else job.run_count[0]
+    parts = min(-(-job.tasks // max(tasks_a_part, 1)), panels)
     while True:
         task = take_task(address)
-        if task >= job.parts * (1 if gemm.combine else job.run_count):
+        if task >= parts * tasks_a_part:
             return
-        first_run, part = task // job.parts, task % job.parts
-        stop_run = job.run_count if gemm.combine else first_run + 1
-        first, stop = part * panels // job.parts, (part + 1) * panels // job.parts
+        first_run, part = task // parts, task % parts
+        stop_run = job.run_count[0] if gemm.combine else first_run + 1
+        first, stop = part * panels // parts, (part + 1) * panels // parts
         for token in range(job.tokens if gemm.combine else 0):
             for row in range(first * job.panel_rows, min(stop * job.panel_rows, gemm.rows)):
                 job.outputs[token * gemm.rows + row] = 0
@@ -95,9 +109,11 @@ def _accumulators(
         unit, factor = binade, unit / binade
     row = panel * job.panel_rows
     rows = min(job.panel_rows, gemm.rows - row)
+    paired = present(job.usable) and job.usable[0] != 0
     call(job.panel, (
         _weights(job, gemm, run, matrix, panel), (rows + STRIP_ROWS - 1) // STRIP_ROWS, gemm.blocks, unit, ahead,
-        job.inputs, job.bfloat16_inputs, gemm.by_block, at(job.slot_to_input, start), count, tile, acc,
+        job.inputs, job.bfloat16_inputs, np.int64(paired), gemm.by_block, at(job.slot_to_input, start), count, tile,
+        acc,
     ))  # fmt: skip
     if factor != 1 or gemm.weigh_inputs:
         for i in range(count):

@@ -6,6 +6,8 @@ from itertools import product, starmap
 from nibblemoe.formats.spec import FORMATS, Format
 from nibblemoe.kernels.layouts.strips import STRIP_ROWS, block_bytes
 
+SPLIT = "split"  # w4a16 with each of a token's values in three int8 parts, which only a fused decoder asks for
+
 
 @dataclass(frozen=True)
 class InstructionSet:
@@ -19,6 +21,16 @@ class InstructionSet:
     @property
     def panel_rows(self) -> int:
         return self.lanes * self.vectors
+
+    @property
+    def dense_group(self) -> int:
+        """The most tokens whose sums stay in registers for four rows of unquantised weights."""
+        return 3 * self.lanes // 8
+
+    @property
+    def looks_up_bytes(self) -> bool:
+        """Its fastest table holds 16 bytes."""
+        return self.name == "avx2"
 
 
 INSTRUCTION_SETS = {
@@ -45,10 +57,11 @@ class Variant:
     instructions: InstructionSet
     format: Format
     fp8: bool  # weights are rounded to E4M3
+    parts: int = 0  # int8 numbers that stand for each of a token's values, if the products are integers
 
     @property
     def name(self) -> str:
-        return f"{self.instructions.name}_{self.format.name}{'_fp8' * self.fp8}"
+        return f"{self.instructions.name}_{self.format.name}{'_fp8' * self.fp8}_{self.parts}"
 
     @property
     def panel_block_bytes(self) -> int:
@@ -67,5 +80,5 @@ class Variant:
 
 VARIANTS = {
     variant.name: variant
-    for variant in starmap(Variant, product(INSTRUCTION_SETS.values(), FORMATS.values(), (False, True)))
+    for variant in starmap(Variant, product(INSTRUCTION_SETS.values(), FORMATS.values(), (False, True), (0, 1, 3)))
 }

@@ -1,6 +1,5 @@
 """How Numba is used: C functions on raw addresses, compiled once and kept on disk."""
 
-import ctypes
 import hashlib
 import pickle
 import sys
@@ -18,22 +17,28 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-_SOURCES = "formats", "kernels/layouts", "kernels/cpu"  # whose code or constants end up in compiled code
+_SOURCES = (
+    "formats",
+    "kernels/block.py",
+    "kernels/layouts",
+    "kernels/cpu",
+)  # whose code or constants end up in compiled code
 _OPTIONS = {"error_model": "numpy", "boundscheck": False, "_nrt": False}
 _INNER = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True, **_OPTIONS}
 
-# For functions that only compiled code calls. The second lets LLVM choose the order of sums, once, as it compiles.
+# For functions that only compiled code calls. The second lets LLVM fuse multiply-adds, and the third also choose the
+# order of sums, once, as it compiles.
 inner = numba.njit(**_INNER)
+contracting = numba.njit(fastmath={"contract"}, **_INNER)
 reordering = numba.njit(fastmath={"reassoc", "contract"}, **_INNER)
 
 
 class Compiled:
-    """A C function. Python calls only those that take a job and return a number; the others go by their address."""
+    """A C function, which goes by its address."""
 
     def __init__(self, function: Any):
         self.function = function
         self.address: int = function.address
-        self.call = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(self.address)
 
 
 def processor_features() -> frozenset[str]:
@@ -60,10 +65,10 @@ def numba_type(annotation: Any) -> Any:
     """Of an annotation in the manner of `jobs`."""
     if annotation in (None, int, float):
         return {None: types.void, int: types.int64, float: types.float64}[annotation]
+    if hasattr(annotation, "_fields"):
+        return types.NamedTuple([numba_type(field) for field in annotation.__annotations__.values()], annotation)
     (target,) = getattr(annotation, "__metadata__", annotation.__args__)
-    if not issubclass(target, tuple):
-        return types.CPointer(numba.from_dtype(np.dtype(target)))
-    return types.CPointer(types.NamedTuple([numba_type(field) for field in target.__annotations__.values()], target))
+    return types.CPointer(numba_type(target) if issubclass(target, tuple) else numba.from_dtype(np.dtype(target)))
 
 
 @cache
@@ -74,10 +79,16 @@ def _target() -> tuple[str, str, str]:
 @cache
 def _build_name() -> str:
     digest = hashlib.sha256(repr((_target(), numba.__version__, sys.version_info[:2])).encode())
-    for folder in _SOURCES:
-        for path in sorted((Path(__file__).parents[2] / folder).glob("*.py")):
+    for source in (Path(__file__).parents[2] / name for name in _SOURCES):
+        for path in sorted(source.rglob("*.py")) or [source]:
             digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
+
+
+def declared(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    """Call one of LLVM's intrinsics."""
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
 @intrinsic
@@ -97,9 +108,33 @@ def take_task(typing: Any, job: Any) -> Any:
 
     def emit(context: Any, builder: ir.IRBuilder, _: Any, given: Any) -> ir.Value:
         long = ir.IntType(64)
-        return builder.atomic_rmw("add", builder.bitcast(given[0], long.as_pointer()), long(1), "monotonic")
+        return builder.atomic_rmw("add", builder.bitcast(given[0], long.as_pointer()), long(1), "acq_rel")
 
     return types.int64(job), emit
+
+
+@intrinsic
+def count_up(typing: Any, address: Any, step: Any) -> Any:
+    """The number at `address`, which is then `step` more. Whoever sees that also sees what this thread wrote before."""
+    kind = types.int64(address, types.int64)
+    return kind, lambda context, builder, _, given: builder.atomic_rmw("add", given[0], given[1], "acq_rel")
+
+
+@intrinsic
+def latest(typing: Any, address: Any) -> Any:
+    """A number that other threads count up."""
+    return types.int64(address), lambda context, builder, _, given: builder.load_atomic(given[0], "acquire", 8)
+
+
+@intrinsic
+def pause(typing: Any) -> Any:
+    """Tell an x86 core that this thread is only waiting."""
+
+    def emit(context: Any, builder: ir.IRBuilder, *_: Any) -> None:
+        if _target()[0].startswith("x86"):
+            declared(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+    return types.void(), emit
 
 
 @intrinsic
@@ -114,8 +149,14 @@ def call(typing: Any, address: Any, arguments: Any) -> Any:
     return types.void(types.int64, arguments), emit
 
 
-@intrinsic
-def as_words(typing: Any, address: Any) -> Any:
-    """The same memory as int32."""
-    words = types.CPointer(types.int32)
-    return words(address), lambda context, builder, _, given: builder.bitcast(given[0], context.get_value_type(words))
+def _cast(target: Any) -> Any:
+    """The same memory as another type. The address may also be a number."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, given: Any) -> ir.Value:
+        convert = builder.inttoptr if isinstance(given[0].type, ir.IntType) else builder.bitcast
+        return convert(given[0], context.get_value_type(signature.return_type))
+
+    return intrinsic(lambda typing, address: (types.CPointer(target)(address), emit))
+
+
+as_bytes, as_shorts, as_words, as_floats = map(_cast, (types.uint8, types.uint16, types.int32, types.float32))

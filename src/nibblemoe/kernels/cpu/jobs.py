@@ -10,9 +10,12 @@ from functools import cache
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+import torch
 
 LONGEST_RUN = 96
 TILE_FLOATS = 8192  # 32 KB
+THREAD_FLOATS = TILE_FLOATS + 2 * LONGEST_RUN * 64  # a thread's scratch: a tile, and two of the largest panel's sums
+RECORD_COLUMNS = 16  # of a token, that share a scale as integers
 # The bfloat16 instruction flushes subnormal values. With no operand but 0 under this, no sum is subnormal.
 SMALLEST_BFLOAT16_OPERAND = 2.0**-55
 
@@ -22,14 +25,30 @@ FP8, FP8_FROM_BFLOAT16, FP4 = range(3)
 # Addresses, and what they point to. Compiled code indexes them as C does. `list[Job]` is the address of a record.
 Bytes = Annotated[Any, np.uint8]
 Shorts = Annotated[Any, np.uint16]
+Ints = Annotated[Any, np.int32]
 Longs = Annotated[Any, np.int64]
 Floats = Annotated[Any, np.float32]
 Doubles = Annotated[Any, np.float64]
 
 
+class Team(NamedTuple):
+    """The start of a program, after which each job follows its `Entry`."""
+
+    jobs: int
+    sleep: int  # the address of a C function
+
+
+class Entry(NamedTuple):
+    visits: int
+    function: int
+    longs: int  # the size of the job
+    beside: int  # it may start before the job before it is done
+
+
 class Routing(NamedTuple):
     """The sorting of pairs into slots and runs."""
 
+    next_task: int  # the threads count this field up, so it comes first in every job
     ids: Longs  # [pairs]
     pairs: int
     top_k: int
@@ -38,6 +57,7 @@ class Routing(NamedTuple):
     slot_to_pair: Longs  # [pairs], a result like the next two
     slot_to_token: Longs  # [pairs]
     runs: Longs  # [runs, 3]: the expert, the first slot and the number of slots
+    run_count: Longs
 
 
 class Gemm(NamedTuple):
@@ -62,12 +82,12 @@ class Gemm(NamedTuple):
 class GemmJob(NamedTuple):
     """Each run times its expert's matrices, and then the activation or the weighted sum. An absent address is 0."""
 
-    next_task: int  # the threads count this field up, so it comes first
-    parts: int  # into which a matrix's panels are cut to make tasks
+    next_task: int
+    tasks: int  # about as many are wanted
     gemm: Annotated[Any, Gemm]
     panel: int  # the address of a compiled `panel.gemm`
     panel_rows: int
-    scratch: Floats  # [threads, TILE_FLOATS + 2 * LONGEST_RUN * panel_rows]
+    scratch: Floats  # [threads, THREAD_FLOATS]
 
     weights: Bytes
     factors: Floats
@@ -75,7 +95,7 @@ class GemmJob(NamedTuple):
     fp8_units: Doubles  # [runs, matrices], from a survey
 
     runs: Longs
-    run_count: int
+    run_count: Longs
     slot_to_pair: Longs
     slot_to_token: Longs
     pair_weights: Floats
@@ -86,6 +106,7 @@ class GemmJob(NamedTuple):
     outputs: Floats
     factor_last: int  # the factor's mantissa multiplies the accumulators, which leaves weights that bfloat16 holds
     bfloat16_inputs: Floats  # `inputs` again, from a pairing
+    usable: Longs  # whether that succeeded
 
 
 class Rounding(NamedTuple):
@@ -93,7 +114,7 @@ class Rounding(NamedTuple):
 
     next_task: int
     runs: Longs
-    run_count: int
+    run_count: Longs
     slot_to_pair: Longs
     slot_to_input: Longs
     inputs: Floats
@@ -107,12 +128,24 @@ class Rounding(NamedTuple):
     matrices: int
 
 
+class Recording(NamedTuple):
+    """A GEMM's input, as `records` of integers."""
+
+    next_task: int
+    tasks: int
+    inputs: Floats
+    rows: int
+    columns: int
+    outputs: Floats
+    stride: int
+
+
 class Survey(NamedTuple):
     """The search for the power of two under which w4a8 rounds each matrix."""
 
     next_task: int
     runs: Longs
-    run_count: int
+    run_count: Longs
     weights: Bytes
     matrices: int
     matrix_blocks: int  # strips times blocks
@@ -125,30 +158,46 @@ class Survey(NamedTuple):
 class Pairing(NamedTuple):
     """Tokens in the order in which the bfloat16 instruction takes them."""
 
-    values: Shorts  # bfloat16, like the result
-    size: int
-    pairs: Shorts
-
-
-class Bf16Gemv(NamedTuple):
-    """One token through an unquantised linear layer."""
-
     next_task: int
-    parts: int
-    weights: Shorts  # bfloat16 [rows, columns], like the rest
-    rows: int
-    columns: int
-    x: Shorts
-    bias: Shorts
-    out: Shorts
+    values: Shorts  # float32 values that bfloat16 holds
+    size: int
+    pairs: Shorts  # bfloat16
+    usable: Longs  # 0 if a value is too small for the instruction
+
+
+def record_words(parts: int) -> int:
+    return parts * RECORD_COLUMNS // 4 + 2
+
+
+def record_stride(words: int) -> int:
+    """From one row of records to the next: an odd number of cache lines, so that the rows fall in different sets."""
+    return ((words + 15) // 16 | 1) * 16
 
 
 def pack(job: NamedTuple) -> ctypes.Array:
+    """An address may be given as a tensor, a packed record, or None."""
     record, buffer = _record(type(job))
-    return buffer.from_buffer_copy(record.pack(*job))
+    return buffer.from_buffer_copy(record.pack(*_numbers(job)))
+
+
+def _numbers(job: tuple[Any, ...]) -> list[Any]:
+    numbers: list[Any] = []
+    for field in job:
+        if isinstance(field, tuple):
+            numbers += _numbers(field)
+        elif isinstance(field, ctypes.Array):
+            numbers.append(ctypes.addressof(field))
+        else:
+            numbers.append(field.data_ptr() if isinstance(field, torch.Tensor) else 0 if field is None else field)
+    return numbers
 
 
 @cache
 def _record(kind: type) -> tuple[struct.Struct, Any]:
-    fields = kind.__annotations__.values()
-    return struct.Struct("".join("d" if field is float else "q" for field in fields)), ctypes.c_int64 * len(fields)
+    return struct.Struct(letters := _letters(kind)), ctypes.c_int64 * len(letters)
+
+
+def _letters(kind: Any) -> str:
+    if hasattr(kind, "_fields"):
+        return "".join(map(_letters, kind.__annotations__.values()))
+    return "d" if kind is float else "q"

@@ -25,6 +25,7 @@ from nibblemoe.kernels.cpu.vectors import FLOAT, LONG, SIGN, Vectors
 from nibblemoe.kernels.layouts.strips import STRIP_ROWS, WORD_CODES, block_bytes
 
 _CACHE_LINE = 64
+_SUMS_IN_FLIGHT = 4  # with fewer, each multiply-add waits for the one before it, so two blocks go at once
 _HALF_WORD = WORD_CODES // 2
 _ORDER = 4, 0, 5, 1, 6, 2, 7, 3
 
@@ -45,21 +46,37 @@ class Loops:
         """Only a stream `by_block` can be in bfloat16."""
         builder, vectors, lines = self._builder, self._vectors, LONG(self._variant.format.block >> bfloat16)
         inputs = self._inputs(tokens, rows, index, builder.mul(blocks, lines))
-        with self._accumulators(tokens, acc, resume=False) as totals, cgutils.for_range(builder, blocks) as loop:
-            self._prefetch(ahead, loop.index)
-            places = self._places(weights, strips, blocks, loop.index)
-            here = [vectors.at(row, builder.mul(loop.index, lines)) for row in inputs]
-            scales = self._scales(places, unit)
+        add, codes = (vectors.dot_add, self._code_pairs) if bfloat16 else (vectors.multiply_add, self._codes)
+
+        def add_blocks(*numbers: ir.Value) -> None:
+            places = [self._places(weights, strips, blocks, block) for block in numbers]
+            here = [[vectors.at(row, builder.mul(block, lines)) for row in inputs] for block in numbers]
+            for block in numbers:
+                self._prefetch(ahead, block)
             if not by_block:
-                for column, values in self._weights(places, scales):
-                    self._add(vectors.multiply_add, values, here, column, totals)
-            else:
-                parts = self._variables(tokens)
-                add, codes = (vectors.dot_add, self._code_pairs) if bfloat16 else (vectors.multiply_add, self._codes)
-                for line, values in codes(places):
-                    self._add(add, values, here, line, parts)
-                for part, scale, total in zip(chain(*parts), scales * tokens, chain(*totals), strict=True):
+                for column, values in self._weights(places[0], self._scales(places[0], unit)):
+                    self._add(add, values, here[0], column, totals)
+                return
+            parts = [self._variables(tokens) for _ in numbers]
+            for columns in zip(*map(codes, places), strict=True):
+                for (line, values), row, part in zip(columns, here, parts, strict=True):
+                    self._add(add, values, row, line, part)
+            for own, sums in zip(places, parts, strict=True):
+                for part, scale, total in zip(
+                    chain(*sums), self._scales(own, unit) * tokens, chain(*totals), strict=True
+                ):
                     builder.store(vectors.multiply_add(builder.load(part), scale, builder.load(total)), total)
+
+        with self._accumulators(tokens, acc, resume=False) as totals:
+            first = LONG(0)
+            if by_block and tokens * len(self._first_rows) < _SUMS_IN_FLIGHT:
+                with cgutils.for_range_slice(builder, first, first := builder.and_(blocks, LONG(-2)), LONG(2)) as (
+                    block,
+                    _,
+                ):
+                    add_blocks(block, builder.add(block, LONG(1)))
+            with cgutils.for_range(builder, blocks, start=first) as loop:
+                add_blocks(loop.index)
 
     def dequantize(
         self, bfloat16: bool, weights: ir.Value, strips: ir.Value, blocks: ir.Value, unit: ir.Value, first: ir.Value,
@@ -146,10 +163,14 @@ class Loops:
 
     def _codes(self, places: Sequence[ir.Value]) -> Iterator[tuple[int, list[ir.Value]]]:
         """Each column of a block and the values of its codes, in the order of the sums."""
+        vectors, by_bytes = self._vectors, self._variant.instructions.looks_up_bytes
         for word in range(self._variant.format.block // WORD_CODES):
+            whole = [vectors.word_values(each) for each in self._words(places, word, 0)] if by_bytes else []
             for position in _ORDER:
-                words = self._words(places, word, position // 2)
-                yield WORD_CODES * word + position, [self._vectors.code_values(each, position % 2) for each in words]
+                values = [each[position] for each in whole] or [
+                    vectors.code_values(each, position % 2) for each in self._words(places, word, position // 2)
+                ]
+                yield WORD_CODES * word + position, values
 
     def _code_pairs(self, places: Sequence[ir.Value]) -> Iterator[tuple[int, list[ir.Value]]]:
         """Each pair of columns, and the values of its codes in bfloat16."""

@@ -13,15 +13,17 @@ _INF, _NAN = 0xFF << 23, 0x1FF << 22
 _SMALLEST_BITS = int(np.float32(jobs.SMALLEST_BFLOAT16_OPERAND).view(np.int32)) >> 16
 
 
-def pair_up(address: list[jobs.Pairing]) -> int:
-    """Put column i + 4 of each word after column i. Returns 0 if a value is too small for the bfloat16 instruction."""
+def pair_up(thread: int, end: int, address: list[jobs.Pairing]) -> None:
+    """Put column i + 4 of each word after column i."""
+    if take_task(address):
+        return
     job, tiny = address[0], 0
     for start in range(0, job.size, WORD_CODES):
         for i in range(WORD_CODES):
-            job.pairs[start + i] = job.values[start + i // 2 + i % 2 * (WORD_CODES // 2)]
+            job.pairs[start + i] = job.values[2 * (start + i // 2 + i % 2 * (WORD_CODES // 2)) + 1]
     for i in range(job.size):
-        tiny |= int(np.uint16((job.values[i] & 0x7FFF) - 1) < np.uint16(_SMALLEST_BITS - 1))  # 0 wraps around
-    return 1 - tiny
+        tiny |= int(np.uint16((job.pairs[i] & 0x7FFF) - 1) < np.uint16(_SMALLEST_BITS - 1))  # 0 wraps around
+    job.usable[0] = 1 - tiny
 
 
 def survey(thread: int, end: int, address: list[jobs.Survey]) -> None:
@@ -30,7 +32,7 @@ def survey(thread: int, end: int, address: list[jobs.Survey]) -> None:
     size_bits = 0x7F if job.block == _NVFP4_BLOCK else 0xFF
     while True:
         task = take_task(address)
-        if task >= job.run_count * job.matrices:
+        if task >= job.run_count[0] * job.matrices:
             return
         matrix, largest = job.runs[3 * (task // job.matrices)] * job.matrices + task % job.matrices, 0
         for place in range(matrix * job.matrix_blocks, (matrix + 1) * job.matrix_blocks):
@@ -48,7 +50,7 @@ def round_rows(thread: int, end: int, address: list[jobs.Rounding]) -> None:
     job = address[0]
     while True:
         run = take_task(address)
-        if run >= job.run_count:
+        if run >= job.run_count[0]:
             return
         expert, start = job.runs[3 * run], job.runs[3 * run + 1]
         for slot in range(start, start + job.runs[3 * run + 2]):

@@ -12,7 +12,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from nibblemoe.kernels.cpu.instructions import VARIANTS, Variant
-from nibblemoe.kernels.cpu.jit import at, inner, present
+from nibblemoe.kernels.cpu.jit import at, inner
 from nibblemoe.kernels.cpu.jobs import TILE_FLOATS, Bytes, Floats, Longs
 from nibblemoe.kernels.cpu.loops import Loops
 
@@ -26,10 +26,10 @@ def gemm(variant: Variant) -> Callable[..., None]:
 
     def panel(
         weights: Bytes, strips: int, blocks: int, unit: float, ahead: Bytes, inputs: Floats, bfloat16_inputs: Floats,
-        by_block: int, index: Longs, tokens: int, tile: Floats, acc: Floats,
+        paired: int, by_block: int, index: Longs, tokens: int, tile: Floats, acc: Floats,
     ) -> None:  # fmt: skip
         """acc [tokens, panel rows] = inputs[index] times the weights times `unit`. `ahead` is the next panel."""
-        halved = has_bfloat16 and present(bfloat16_inputs)  # whether to multiply in bfloat16
+        halved = has_bfloat16 and paired != 0  # whether to multiply in bfloat16
         if tokens <= streamed:
             quick = by_block != 0 and tokens <= by_block_tokens
             while True:

@@ -10,6 +10,7 @@ from torch.nn import functional
 from nibblemoe.formats import NVFP4, rounding
 from nibblemoe.formats.activation import Activation
 from nibblemoe.formats.spec import MAGNITUDES
+from nibblemoe.kernels.cpu.jobs import RECORD_COLUMNS
 from nibblemoe.kernels.layouts.strips import STRIP_ROWS, unpack
 from nibblemoe.kernels.spec import Geometry, LayerSpec, LinearSpec, Packed
 
@@ -103,7 +104,7 @@ def _gemm(
     weight: torch.Tensor | int,
 ) -> torch.Tensor:  # fmt: skip
     """[pairs, K], times each pair's weight, to [pairs, matrices, N]."""
-    rows = (_round_rows(rows) if precision == "w4a8" else rows) * weight
+    rows = {"w4a8": _round_rows, "w4i8": _round_to_int8}.get(precision, torch.Tensor.float)(rows) * weight
     if precision == "w4a4":
         assert packed.input_scales is not None
         rows = _round_to_fp4(rows, geometry, packed.input_scales[expert].max())
@@ -157,6 +158,14 @@ def _round_rows(rows: torch.Tensor) -> torch.Tensor:
     exponents = rows.abs().amax(1, keepdim=True).view(torch.int32) >> 23
     scales = ((exponents.clamp_(min=16) - 7) << 23).view(torch.float32)
     return (rows / scales).to(torch.float8_e4m3fn).float().mul_(scales)
+
+
+def _round_to_int8(rows: torch.Tensor) -> torch.Tensor:
+    blocks = rows.unflatten(1, (-1, RECORD_COLUMNS))
+    largest = blocks.abs().amax(2, keepdim=True)
+    bits = (largest * (1 / 127)).view(torch.int32).add_(0xFFFF).bitwise_and_(-1 << 16).clamp_(min=2 << 23)
+    scales = bits.view(torch.float32).where(largest.isfinite(), torch.nan)
+    return (blocks / scales).round_().mul_(scales).flatten(1)
 
 
 def _multiply(rows: torch.Tensor, weight: torch.Tensor, invariant: bool) -> torch.Tensor:

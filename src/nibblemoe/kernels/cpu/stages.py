@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from nibblemoe.formats.activation import Curve
 from nibblemoe.kernels.cpu import jobs
 from nibblemoe.kernels.layouts.strips import stored_shape
 from nibblemoe.kernels.spec import Geometry, LayerSpec, LinearSpec, Packed
@@ -36,11 +37,8 @@ class Stage(NamedTuple):
 def expert_stages(layer: LayerSpec) -> tuple[Stage, Stage]:
     on_input, by_block = layer.weight_on_input, not layer.batch_invariant
     first = on_input and layer.precision == "w4a4"  # elsewhere, weighing the accumulators comes to the same
-    curve = layer.activation.curve
-    activation = asdict(curve) | {"cubic": curve.cubic * curve.slope, "limit": curve.limit or math.inf}
-    activation["activation"] = _CURVES[str(activation.pop("kind"))]
     return (
-        _stage(layer.up, first, by_block, weigh_inputs=on_input and not first, **activation),
+        _stage(layer.up, first, by_block, weigh_inputs=on_input and not first, **_fields(layer.activation.curve)),
         _stage(layer.down, False, by_block, weigh_outputs=not on_input, combine=True),
     )
 
@@ -55,6 +53,18 @@ def grouped_stage(layer: LayerSpec) -> Stage:
     """Gate and up count as experts of their own."""
     geometry = replace(layer.up, experts=layer.experts * layer.up.matrices, gated=False)
     return _stage(geometry, weighs_first=False, by_block=not layer.batch_invariant)
+
+
+@lru_cache(maxsize=1024)
+def curve_record(curve: Curve) -> ctypes.Array:
+    """A `jobs.Gemm` that says no more than how a gate is activated."""
+    return jobs.pack(jobs.Gemm(2, 0, 0, 0, False, **_fields(curve)))
+
+
+def _fields(curve: Curve) -> dict[str, Any]:
+    fields = asdict(curve) | {"cubic": curve.cubic * curve.slope, "limit": curve.limit or math.inf}
+    fields["activation"] = _CURVES[str(fields.pop("kind"))]
+    return fields
 
 
 def _stage(geometry: Geometry, weighs_first: bool, by_block: bool, **fields: Any) -> Stage:

@@ -1,19 +1,22 @@
 """Vector arithmetic as LLVM instructions: codes and scale bytes to float32, and multiply-adds.
 
-Only `code_values`, `code_pairs` and `dot_add` name a processor's instructions. LLVM translates the rest for any other.
+Only the look-ups and the dot products name a processor's instructions. LLVM translates the rest for any other.
 """
+
+from collections.abc import Sequence
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 
 from nibblemoe.formats import NVFP4, Format
 from nibblemoe.formats.spec import MAGNITUDES
 from nibblemoe.kernels.cpu.instructions import InstructionSet
+from nibblemoe.kernels.cpu.jit import declared
 
-BYTE, INT, LONG, FLOAT = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+BYTE, SHORT, INT, LONG, FLOAT = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 SIGN, EXPONENT = 1 << 31, 0xFF << 23
 _CODE_VALUES = [*MAGNITUDES, *(-value for value in MAGNITUDES)]
+_CODE_BYTES = np.array(_CODE_VALUES, "<f4").view(np.uint8).reshape(16, 4).T.tolist()
 
 
 class Vectors:
@@ -23,6 +26,7 @@ class Vectors:
         self.builder = builder
         self.name, self.lanes = instructions.name, instructions.lanes
         self.bytes, self.ints, self.floats = (ir.VectorType(kind, self.lanes) for kind in (BYTE, INT, FLOAT))
+        self.all_bytes, self.all_shorts = ir.VectorType(BYTE, 4 * self.lanes), ir.VectorType(SHORT, 2 * self.lanes)
 
     def at(self, base: ir.Value, offset: ir.Value | int) -> ir.Value:
         return self.builder.gep(base, [LONG(offset) if isinstance(offset, int) else offset])
@@ -33,9 +37,9 @@ class Vectors:
     def store(self, value: ir.Value, base: ir.Value, offset: ir.Value | int) -> None:
         self.builder.store(value, self.builder.bitcast(self.at(base, offset), value.type.as_pointer()), align=1)
 
-    def prefetch(self, base: ir.Value, offset: ir.Value | int) -> None:
-        """Into the second-level cache. It is only a hint, which no address can make fail."""
-        self._call("llvm.prefetch.p0", ir.VoidType(), self.at(base, offset), INT(0), INT(2), INT(1))
+    def prefetch(self, base: ir.Value, offset: ir.Value | int, level: int = 2) -> None:
+        """Into that level of the cache. It is only a hint, which no address can make fail."""
+        self._call("llvm.prefetch.p0", ir.VoidType(), self.at(base, offset), INT(0), INT(4 - level), INT(1))
 
     def spread(self, value: ir.Value) -> ir.Value:
         vector = self.builder.insert_element(ir.VectorType(value.type, self.lanes)(ir.Undefined), value, INT(0))
@@ -58,12 +62,69 @@ class Vectors:
         codes = builder.lshr(words, self.ints(4 * position))  # a look-up ignores the bits above its index
         if self.name.startswith("avx512"):
             return self._call("llvm.x86.avx512.permvar.sf.512", self.floats, self.floats(_CODE_VALUES), codes)
-        if self.name == "avx2":
-            # The table has no room for the sign. So the whole code is xored in, and the table cancels its low bits.
-            table = builder.xor(self.bits(self.floats(list(MAGNITUDES))), self.ints([i << 28 for i in range(8)]))
-            found = self._call("llvm.x86.avx2.permps", self.floats, self.values(table), codes)
-            return self.values(builder.xor(self.bits(found), builder.shl(codes, self.ints(28))))
         return self._small_floats(codes, exponent_bits=2, mantissa_bits=1)
+
+    def word_values(self, words: ir.Value) -> list[ir.Value]:
+        """All 8 codes of each word as float32. Two look-ups give the two bytes of 32 values in bfloat16."""
+        builder, values = self.builder, {}
+        sixteens = range(0, 4 * self.lanes, 16)  # no byte crosses from one to another
+        gathered = [
+            first + 4 * word + half + byte
+            for first in sixteens
+            for half in (0, 1)
+            for word in range(4)
+            for byte in (0, 2)
+        ]
+        codes = builder.bitcast(words, self.all_bytes)
+        for nibble, indices in enumerate(self.nibbles(self.shuffle(codes, codes, gathered))):
+            low, high = (self.look_up(table, indices) for table in _CODE_BYTES[2:])
+            for half in range(2):
+                zipped = [
+                    first + 8 * half + i + side for first in sixteens for i in range(8) for side in (0, 4 * self.lanes)
+                ]
+                pairs = self.bits(self.shuffle(low, high, zipped))
+                values[2 * half + nibble] = builder.shl(pairs, self.ints(16))
+                values[2 * half + nibble + 4] = builder.and_(pairs, self.ints(-1 << 16))
+        return [self.values(values[column]) for column in range(8)]
+
+    def shuffle(self, a: ir.Value, b: ir.Value, order: Sequence[int]) -> ir.Value:
+        return self.builder.shuffle_vector(a, b, ir.VectorType(INT, len(order))(list(order)))
+
+    def nibbles(self, words: ir.Value) -> list[ir.Value]:
+        """The low one of each byte, and the high one."""
+        builder, shorts = self.builder, self.all_shorts
+        halves = builder.bitcast(words, shorts), builder.lshr(builder.bitcast(words, shorts), shorts(4))
+        return [builder.bitcast(builder.and_(half, shorts(0x0F0F)), self.all_bytes) for half in halves]
+
+    def look_up(self, table: Sequence[int], indices: ir.Value) -> ir.Value:
+        """Bytes from a table of 16."""
+        builder, kind = self.builder, self.all_bytes
+        if self.name == "avx2":
+            return self._call("llvm.x86.avx2.pshuf.b", kind, kind(2 * list(table)), indices)
+        found = [kind(value) for value in table]
+        for bit in range(4):
+            clear = builder.icmp_unsigned("==", builder.and_(indices, kind(1 << bit)), kind(0))
+            found = [builder.select(clear, *pair) for pair in zip(found[::2], found[1::2], strict=True)]
+        return found[0]
+
+    def byte_products(self, small: ir.Value, signed: ir.Value) -> ir.Value:
+        """Partly summed within each word. The `small` bytes are from 0 to 24, so four results can be added."""
+        builder, shorts = self.builder, self.all_shorts
+        if self.name == "avx2":
+            return self._call("llvm.x86.avx2.pmadd.ub.sw", shorts, small, builder.bitcast(signed, self.all_bytes))
+        return builder.add(*map(builder.mul, self._halves(small, shorts), self._halves(signed, shorts)))
+
+    def word_sums(self, products: ir.Value, shift: int) -> ir.Value:
+        """Of `byte_products`, shifted left."""
+        if self.name == "avx2":
+            free = shift if shift < 15 else 0
+            sums, shift = (
+                self._call("llvm.x86.avx2.pmadd.wd", self.ints, products, self.all_shorts(1 << free)),
+                shift - free,
+            )
+        else:
+            sums = self.builder.add(*self._halves(products, self.ints))
+        return self.builder.shl(sums, self.ints(shift))
 
     def code_pairs(self, words: ir.Value, position: int) -> ir.Value:
         """The code at `position` of each half of each word, as bfloat16."""
@@ -106,6 +167,12 @@ class Vectors:
     def values(self, bits: ir.Value) -> ir.Value:
         return self.builder.bitcast(bits, self.floats)
 
+    def _halves(self, values: ir.Value, kind: ir.VectorType) -> list[ir.Value]:
+        """Of each lane of that kind, with their signs."""
+        builder, half = self.builder, kind(kind.element.width // 2)
+        whole = builder.bitcast(values, kind)
+        return [builder.ashr(builder.shl(whole, half), half), builder.ashr(whole, half)]
+
     def _small_floats(self, fields: ir.Value, exponent_bits: int, mantissa_bits: int) -> ir.Value:
         """E2M1 or E4M3 in each lane's low bits. No float32 on the way is subnormal, which would be slow."""
         builder, width, bias = self.builder, exponent_bits + mantissa_bits, 2 ** (exponent_bits - 1) - 1
@@ -118,5 +185,4 @@ class Vectors:
         return self.values(builder.or_(self.bits(magnitude), sign))
 
     def _call(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
-        kind = ir.FunctionType(result, [argument.type for argument in arguments])
-        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), arguments)
+        return declared(self.builder, name, result, *arguments)

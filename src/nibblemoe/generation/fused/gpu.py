@@ -1,0 +1,135 @@
+"""The fused decoder on a GPU. A step of a few sequences takes eight launches a layer, the experts' included."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from nibblemoe.generation import graph
+from nibblemoe.generation.decoder import Prompt
+from nibblemoe.generation.description import Attention, DeltaNet, Description, Linear
+from nibblemoe.generation.fused.blocks import Pass, Projected
+from nibblemoe.generation.fused.cache import AttentionCache, DeltaCache
+from nibblemoe.generation.fused.decoder import FusedDecoder
+from nibblemoe.kernels.block import START, Dense, Fp4Dense, Input
+from nibblemoe.kernels.gpu.decode import attention, deltanet, deltanet_prompt, fp4_gemv, gemv, prompt, rows
+from nibblemoe.kernels.gpu.runtime import launch
+from nibblemoe.kernels.gpu.runtime.launch import Launch, Launcher
+from nibblemoe.kernels.tuning.decode import MOST_TOKENS
+from nibblemoe.ops import rms_norm
+
+
+class GpuDecoder(FusedDecoder):
+    def __init__(self, description: Description, batch: int):
+        super().__init__(description, batch)
+        self.device = launch.launcher(description.embedding.get_device())
+
+    def new_pass(self, stepping: bool) -> Pass:
+        return GpuPass(self.description, self.caches, stepping, device=self.device)
+
+    def stepping(self) -> AbstractContextManager[None]:
+        """Where every kernel of a step is ours, each starts while the one before it runs."""
+        model = self.description
+        linears = [model.head, *(linear for block in model.blocks for linear in block.linears())]
+        ours = len(self.tokens) <= MOST_TOKENS and all(linear.stored for linear in linears)
+        return launch.chained() if ours else nullcontext()
+
+    def compile_for(self, *prompts: Prompt) -> None:
+        """Every kernel that these prompts and their steps need, side by side."""
+        found: list[launch.Launch] = []
+        with launch.collecting(found):
+            for given in prompts:
+                size = min(given.tokens.shape[1], self._chunk())
+                self.reset(Prompt.of(given.tokens))
+                self._extend(given.tokens[:, :size], given.positions[:, :size])
+            self._step()
+        self.device.prepare(found)
+
+    def _capture(self) -> Callable[[], torch.Tensor]:
+        return graph.capture(self._step, self.tokens.device)
+
+    def _step(self) -> torch.Tensor:
+        with self.stepping():
+            run = self.new_pass(stepping=True)
+            return run.logits(run.all_blocks(run.embed(self.tokens, None)))
+
+
+@dataclass(kw_only=True)
+class GpuPass(Pass):
+    device: Launcher
+
+    def embed(self, tokens: torch.Tensor, positions: torch.Tensor | None) -> Input:
+        model, table = self.description, self.description.embedding
+        x = table.new_empty((tokens.numel(), table.shape[1]))
+        self.cos_sin = x.new_empty((len(x), 2 * len(model.frequencies)), dtype=torch.float32)
+        given = tokens, positions, self.caches.progress if self.stepping else None
+        self._run(
+            rows.embed(table, model.frequencies, model.embedding_multiplier, model.amplitude, *given, x, self.cos_sin)
+        )
+        return Input(x)
+
+    def project(
+        self, given: Input, layers: Sequence[Linear], *, wide: int = 0, keep: bool = False,
+        few: bool | None = None,
+    ) -> Projected:  # fmt: skip
+        x, gpu, groups = given.x, self.device.gpu, defaultdict[object, list[Any]](list)
+        few = self.stepping and len(x) <= MOST_TOKENS if few is None else few
+        stored = [layer.stored if few else None for layer in layers]
+        outs = [
+            None
+            if weights is None
+            else x.new_empty((len(x), layer.rows), dtype=torch.float32 if index < wide else None)
+            for index, (layer, weights) in enumerate(zip(layers, stored, strict=True))
+        ]
+        for weights, out in zip(stored, outs, strict=True):
+            if weights is not None and out is not None:
+                groups[fp4_gemv.kind(weights, out) if isinstance(weights, Fp4Dense) else Dense].append((weights, out))
+        dense = groups.pop(Dense, [])
+        fused = bool(dense) and len(x) == 1
+        residual = torch.empty_like(x) if given.delta is not None and given.activation is None else None
+        finished = torch.empty_like(x) if given.unfinished and (keep or not fused or len(dense) < len(layers)) else None
+        ready = x if finished is None else finished
+        if fused:
+            self._run(gemv.multiply(gpu, given, residual, finished, dense))
+        else:
+            self._run(*[] if finished is None else [rows.finish(given, residual, finished)])
+            self._run(*[gemv.multiply(gpu, Input(ready), None, None, dense)] if dense else [])
+        self._run(*(fp4_gemv.multiply(gpu, ready, group) for group in groups.values()))
+        done = [layer.call(ready) if out is None else out for layer, out in zip(layers, outs, strict=True)]
+        return Projected(x if residual is None else residual, ready, done)
+
+    def _attend(self, index: int, mixer: Attention, qkv: list[torch.Tensor]) -> torch.Tensor:
+        heads, caches = mixer.heads, self.caches
+        out = qkv[0].new_empty((len(qkv[0]), heads.heads * heads.size))
+        given, cache = (self.device.gpu, heads, tuple(qkv), mixer.weights, self.cos_sin), caches.layers[index]
+        assert isinstance(cache, AttentionCache)
+        if self.stepping:
+            self._run(*attention.step(*given, caches.table[index], caches.progress, out))
+        else:
+            self._run(*prompt.prompt(*given, cache.rows, cache.base, caches.length, caches.progress, out))
+        return out
+
+    def _recur(self, index: int, mixer: DeltaNet, projected: list[torch.Tensor]) -> torch.Tensor:
+        (qkv, z, b, a), (*weights, gain), heads, caches = projected, mixer.weights, mixer.heads, self.caches
+        out, cache = torch.empty_like(z), caches.layers[index]
+        if self.stepping:
+            self._run(deltanet.step(heads, tuple(projected), mixer.weights, caches.table[index], caches.progress, out))
+            return out
+        assert isinstance(cache, DeltaCache)
+        history, tokens = cache.inputs(caches.length), len(qkv) // len(cache.states)
+        given = heads, (qkv, b, a), tuple(weights), history, cache.states, caches.length, caches.progress
+        self._run(*deltanet_prompt.prompt(*given, out))
+        latest = torch.cat([history, qkv.unflatten(0, (-1, tokens))[:, -heads.taps :]], 1)[:, -heads.taps :]
+        slots = torch.arange((end := caches.length + tokens) - heads.taps, end, device=qkv.device)
+        cache.set_inputs(latest * (slots >= caches.progress[:, START, None])[:, :, None], end)
+        return rms_norm(out.view(-1, heads.value_size), gain, heads.eps).view(z.shape) * functional.silu(z)
+
+    def _run(self, *launches: Launch) -> None:
+        if launches:
+            self.device.run(list(launches))
