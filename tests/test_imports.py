@@ -15,7 +15,7 @@ import nibblemoe
 from nibblemoe.ops.library import gpu_kernels
 
 ORDER = ["formats", "quantization", "reference", "kernels", "ops", "layers", "checkpoint", "parallel"]
-ORDER += ["generation", "integrations", "compat", "measure", "cli"]
+ORDER += ["generation", "integrations", "calibration", "compat", "measure", "cli"]
 ROOT = Path(nibblemoe.__file__).parent
 FOLDERS = {path.relative_to(ROOT).parts[0] for path in ROOT.glob("*/**/*.py")}
 

@@ -1,7 +1,9 @@
 """Exact and fast 4-bit mixture-of-experts inference for PyTorch."""
 
 from nibblemoe import formats, ops, parallel, reference
+from nibblemoe.calibration import Calibration
 from nibblemoe.checkpoint import CheckpointError, load_experts
+from nibblemoe.checkpoint.export import quantize_checkpoint
 from nibblemoe.formats import Fp4Tensor
 from nibblemoe.integrations import decoding_path, load_model, register
 from nibblemoe.layers import Fp4Experts, Fp4GroupedLinear, Fp4Linear
@@ -11,6 +13,7 @@ formats.quantize = quantize  # type: ignore[attr-defined]  # where 0.1.0 had it
 
 __version__ = "0.1.0"
 __all__ = [
+    "Calibration",
     "CheckpointError",
     "Fp4Experts",
     "Fp4GroupedLinear",
@@ -22,6 +25,7 @@ __all__ = [
     "ops",
     "parallel",
     "quantize",
+    "quantize_checkpoint",
     "reference",
     "register",
 ]

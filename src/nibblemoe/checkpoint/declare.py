@@ -53,7 +53,7 @@ def modelopt(format: Format, quantized: Mapping[str, Json], kept: Collection[str
 
 
 def compressed_tensors(format: Format, quantized: Mapping[str, Json], kept: Collection[str]) -> Declaration:
-    """For FP4 weights alone, in one format. Each kind of FP8 has a group, which comes first and so prevails."""
+    """For FP4 in one format. Each kind of FP8 has a group, which comes first and so prevails."""
     fp4, groups = [module for module, entry in quantized.items() if not is_fp8(entry)], dict[str, Json]()
     for module, entry in quantized.items():
         if is_fp8(entry):
@@ -70,9 +70,10 @@ def compressed_tensors(format: Format, quantized: Mapping[str, Json], kept: Coll
         "symmetric": True,
         "type": "float",
     }
+    calibrated = any(entry["quant_algo"] == "NVFP4" for entry in quantized.values())
     group = {
         "format": name,
-        "input_activations": None,
+        "input_activations": weights | {"dynamic": "local", "observer": "static_minmax"} if calibrated else None,
         "output_activations": None,
         "targets": ["Linear"] if dense and not groups else [_ROUTED_EXPERTS, *dense],
         "weights": weights,

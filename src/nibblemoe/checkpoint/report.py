@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from nibblemoe.checkpoint.errors import CheckpointError, UnknownModelError, ranges
 from nibblemoe.checkpoint.export.plan import Recipe, make_plan
+from nibblemoe.checkpoint.export.rounder import Rounder
 from nibblemoe.checkpoint.io import CONFIG, Entry, TensorTable, open_source, open_tensors
 from nibblemoe.checkpoint.layout import check_layer, find_layer
 from nibblemoe.checkpoint.load import holds_fp4
@@ -154,7 +155,7 @@ def _survey_rest(
         _check_quantizable(report, model)
         quantize = NVFP4
         with suppress(CheckpointError):  # what `quantize` refuses may still load
-            report.quantized_bytes = make_plan(files, model, Recipe(quantize, MODELOPT, "search", ())).nbytes
+            report.quantized_bytes = make_plan(files, model, Recipe(quantize, MODELOPT, Rounder("search"), ())).nbytes
     if alone:
         report.notes.append("The files hold routed experts alone: load_experts reads them, and load_model does not.")
     elif survey_model:

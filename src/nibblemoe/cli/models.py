@@ -9,7 +9,7 @@ import torch
 import typer
 
 from nibblemoe.checkpoint.errors import CheckpointError, blaming, listed
-from nibblemoe.checkpoint.io import is_gguf, open_source
+from nibblemoe.checkpoint.io import Folder, is_gguf, open_source
 from nibblemoe.checkpoint.load import DENSE_FORMATS
 from nibblemoe.checkpoint.models.config import ModelConfig
 from nibblemoe.cli.options import DEVICE_HELP, DTYPES, choice, chosen_device, chosen_dtype, option
@@ -98,12 +98,15 @@ class Subject:
 
     def tokenizer(self) -> Any:
         """Its own, or the one that --tokenizer names."""
-        _transformers()
-        from nibblemoe.integrations.transformers.tokenizer import load_tokenizer
+        return chosen_tokenizer(self._config.source, self.options.tokenizer, self.options.trust_remote_code)
 
-        other = self.options.tokenizer
-        source = self._config.source if other is None else open_source(_downloaded(other))
-        return load_tokenizer(source, trust_remote_code=self.options.trust_remote_code)
+
+def chosen_tokenizer(source: Folder, other: str | None, trust_remote_code: bool) -> Any:
+    _transformers()
+    from nibblemoe.integrations.transformers.tokenizer import load_tokenizer
+
+    source = source if other is None else open_source(_downloaded(other))
+    return load_tokenizer(source, trust_remote_code=trust_remote_code)
 
 
 def _downloaded(tokenizer: str) -> str:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 
 _LIMIT = 2.0**64  # exporters write 0, inf or a subnormal for an expert that calibration never reached
-_LEAST_CALIBRATED = 2.0**-20  # it covers values up to 0.003
+LEAST_CALIBRATED = 2.0**-20  # it covers values up to 0.003
 
 
 def from_exporter(scale: torch.Tensor) -> torch.Tensor:
     """A checkpoint's scale, or 0 for one so small that real inputs would all saturate."""
-    return scale.where(scale >= _LEAST_CALIBRATED, 0)
+    return scale.where(scale >= LEAST_CALIBRATED, 0)
 
 
 def usable_scales(scales: torch.Tensor | float | None, shape: Sequence[int]) -> torch.Tensor:

@@ -13,6 +13,7 @@ CODE_MAX = MAGNITUDES[-1]
 E4M3_MIN, E4M3_MAX = 2.0**-9, 448.0
 E8M0_MAX_BYTE = 252  # the last byte under which code 6 is a finite float32
 CARRIER = 2.0**22  # a float32 that is this many times a power of two keeps only halves of that power
+_EXPONENT_BITS = 0x7F800000
 
 
 def one_if_zero(scale: torch.Tensor) -> torch.Tensor:
@@ -38,3 +39,10 @@ def nearest_codes(values: torch.Tensor) -> torch.Tensor:
     # Codes are 0.5 apart up to 2, 1 apart up to 4 and then 2 apart: the least of three lines, each rounded.
     index = (size * 2).round_().minimum(size.round().add_(2)).minimum((size * 0.5).round_().add_(4))
     return index.to(torch.uint8) | (values < 0).to(torch.uint8) << 3
+
+
+def nearest_values(values: torch.Tensor) -> torch.Tensor:
+    """What the `nearest_codes` of float32 `values` stand for."""
+    binade = (values.view(torch.int32) & _EXPONENT_BITS).view(torch.float32).clamp_(1, 4)
+    # Half as much again keeps the sum in the carrier's binade, whatever the value's sign.
+    return values.add(binade, alpha=1.5 * CARRIER).sub_(binade, alpha=1.5 * CARRIER).clamp_(-CODE_MAX, CODE_MAX)

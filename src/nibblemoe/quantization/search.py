@@ -14,7 +14,7 @@ import functools
 
 import torch
 
-from nibblemoe.formats.rounding import CARRIER, CODE_MAX, E8M0_MAX_BYTE, one_if_zero
+from nibblemoe.formats.rounding import E8M0_MAX_BYTE, nearest_values, one_if_zero
 
 # Steps from the plain scale's byte, and the bytes allowed. An E4M3 step is 6 to 12%, and an E8M0 step doubles.
 _CANDIDATES = {
@@ -24,7 +24,6 @@ _CANDIDATES = {
 _OUTLIER = 8.0  # times its row's root mean square, which a normal distribution does not reach
 _OUTLIER_RARITY = 64  # at most one column in this many counts for more
 _OUTLIER_IMPORTANCE = 16.0
-_EXPONENT_BITS = 0x7F800000
 
 
 def column_peaks(rows: torch.Tensor) -> torch.Tensor:
@@ -42,15 +41,26 @@ def column_importance(peaks: torch.Tensor) -> torch.Tensor:
     return torch.where(peaks > common.clamp(min=_OUTLIER), _OUTLIER_IMPORTANCE, torch.ones_like(peaks))
 
 
+def candidate_scales(plain: torch.Tensor, global_scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The bytes [C, ...] of the scales to try, the `plain` one first, and the value of code 1.0 under each."""
+    steps, table = _steps_and_values(plain.dtype, plain.device)
+    candidates = plain.view(torch.uint8).int() + steps.view(-1, *[1] * plain.ndim)
+    candidates.clamp_(*_CANDIDATES[plain.dtype][1:])
+    return candidates, table.index_select(0, candidates.flatten()).view(candidates.shape).mul_(global_scale)
+
+
+@functools.cache
+def _steps_and_values(dtype: torch.dtype, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    steps, _, highest = _CANDIDATES[dtype]
+    values = torch.arange(highest + 1, dtype=torch.uint8, device=device).view(dtype).float()
+    return torch.tensor(steps, dtype=torch.int32, device=device), values
+
+
 def best_scales(
     values: torch.Tensor, importance: torch.Tensor, plain: torch.Tensor, global_scale: torch.Tensor
 ) -> torch.Tensor:
     """The scales [...] for float32 blocks [..., block]. A block keeps its `plain` scale unless another is better."""
-    steps, lowest, highest = _CANDIDATES[plain.dtype]
-    start = plain.view(torch.uint8).int().flatten()
-    candidates = (start + start.new_tensor(steps)[:, None]).clamp_(lowest, highest)  # [C, blocks]
-    table = torch.arange(highest + 1, dtype=torch.uint8, device=plain.device).view(plain.dtype).float()
-    units = table.index_select(0, candidates.flatten()).view(len(steps), *plain.shape).mul_(global_scale).flatten(1)
+    candidates, units = (each.flatten(1) for each in candidate_scales(plain, global_scale))
     sizes, importance = (each.expand_as(values).movedim(-1, 0).contiguous().flatten(1) for each in (values, importance))
     choose = least_error
     if values.is_cpu:
@@ -76,7 +86,5 @@ def least_error(sizes: torch.Tensor, importance: torch.Tensor, units: torch.Tens
 def _errors(sizes: torch.Tensor, factors: torch.Tensor, unit: torch.Tensor) -> torch.Tensor:
     """Each block's squared error [2, blocks] under two sets of `factors`, in float64, which cannot overflow."""
     scaled = sizes / unit
-    binade = (scaled.view(torch.int32) & _EXPONENT_BITS).view(torch.float32).clamp_(1, 4)
-    rounded = scaled.add(binade, alpha=CARRIER).sub_(binade, alpha=CARRIER).clamp_(max=CODE_MAX)
-    terms = rounded.sub_(scaled).square_()[:, None] * factors
+    terms = nearest_values(scaled).sub_(scaled).square_()[:, None] * factors
     return unit.double().square_() * functools.reduce(torch.add, terms)

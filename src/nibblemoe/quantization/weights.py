@@ -63,14 +63,12 @@ def quantize_under(w: torch.Tensor, largest: torch.Tensor, spec: Format, method:
     blocks = w.unflatten(-1, (w.shape[-1] // spec.block, spec.block))  # [..., N, K/block, block]
     codes = w.new_empty((*blocks.shape[:-1], spec.block // 2), dtype=torch.uint8)
     scales = w.new_empty(blocks.shape[:-1], dtype=torch.uint8)
-    global_scale = torch.ones_like(largest)
-    if spec is NVFP4:
-        global_scale = one_if_zero(largest / largest.new_tensor(CODE_MAX * E4M3_MAX))
+    global_scale = global_scale_for(largest, spec)
     importance = _importance(w).unflatten(-1, blocks.shape[-2:]) if method == "search" else None
     for piece in _pieces(scales.shape, piece_size(w) // spec.block):
         values = blocks[piece].float()
-        block_max, matrix_scale = values.abs().amax(-1), global_scale[piece[:-2]][..., None, None]
-        block_scale = e4m3_scales(block_max, matrix_scale) if spec is NVFP4 else e8m0_scales(block_max)
+        matrix_scale = global_scale[piece[:-2]][..., None, None]
+        block_scale = plain_scales(values.abs().amax(-1), matrix_scale, spec)
         if importance is not None:
             columns = importance[*piece[:-2], None, piece[-1]]
             block_scale = best_scales(values, columns, block_scale, matrix_scale)
@@ -78,6 +76,16 @@ def quantize_under(w: torch.Tensor, largest: torch.Tensor, spec: Format, method:
         scales[piece] = block_scale.view(torch.uint8)
         codes[piece] = join_nibbles(nearest_codes(values / step[..., None]))
     return Fp4Tensor(codes.flatten(-2), scales.view(spec.scale_dtype), global_scale)
+
+
+def global_scale_for(largest: torch.Tensor, spec: Format) -> torch.Tensor:
+    if spec is not NVFP4:
+        return torch.ones_like(largest)
+    return one_if_zero(largest / largest.new_tensor(CODE_MAX * E4M3_MAX))
+
+
+def plain_scales(block_max: torch.Tensor, global_scale: torch.Tensor, spec: Format) -> torch.Tensor:
+    return e4m3_scales(block_max, global_scale) if spec is NVFP4 else e8m0_scales(block_max)
 
 
 def check_method(method: str) -> None:

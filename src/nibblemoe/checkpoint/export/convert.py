@@ -7,15 +7,17 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from nibblemoe.checkpoint.declare import QUANT_CONFIG, Json
 from nibblemoe.checkpoint.errors import CheckpointError, listed
+from nibblemoe.checkpoint.export.calibrator import CalibrationReport, Calibrator
 from nibblemoe.checkpoint.export.engines import declaration, vllm_refusal
 from nibblemoe.checkpoint.export.plan import ATTENTION, SHARED_EXPERTS, Recipe, already_quantized, make_plan
+from nibblemoe.checkpoint.export.rounder import Rounder
 from nibblemoe.checkpoint.export.steps import Pieces, Step
 from nibblemoe.checkpoint.io import Folder, is_gguf, open_source, open_tensors
 from nibblemoe.checkpoint.io.folder import check_absent, new_folder
@@ -51,6 +53,7 @@ class Summary:
     bytes: int
     dry_run: bool
     vllm_refusal: str | None
+    calibration: CalibrationReport | None = None
 
 
 def quantize_checkpoint(
@@ -59,7 +62,8 @@ def quantize_checkpoint(
     format: str = "nvfp4",
     *,
     dialect: str = MODELOPT,
-    method: str = "nearest",
+    method: str | None = None,
+    calibration: Calibrator | None = None,
     attention: bool = False,
     shared_experts: bool = False,
     keep: Collection[str] = (),
@@ -71,6 +75,8 @@ def quantize_checkpoint(
 ) -> Summary:
     """Write `checkpoint` to the new folder `destination`, with its routed experts, and more if asked, in FP4.
 
+    `method` is "nearest", the default, or "search". A `Calibration` takes its place, and loses about half as much.
+
     `keep` has shell-style patterns for modules to leave as they are. A `dry_run` reads headers alone, writes nothing,
     and gives the same summary.
 
@@ -79,15 +85,20 @@ def quantize_checkpoint(
 
     Raises:
         CheckpointError: The source is damaged, changes meanwhile, is already FP4, or has no routed experts.
-        OSError: The destination exists or cannot be written. Nothing is left behind.
+        OSError: The destination exists or cannot be written. Nothing is left behind but a calibration's finished
+            layers, from which the same call goes on.
     """
-    check_method(method)
+    check_method(method := method or ("search" if calibration else "nearest"))
+    if calibration and method != "search":
+        raise ValueError(f"a calibration searches for its scales, so it cannot be combined with method {method!r}")
+    if isinstance(calibration, str | os.PathLike):
+        raise TypeError(f"calibration must be a Calibration, such as Calibration({calibration!r})")
     if dialect not in DIALECTS:
         raise ValueError(f"dialect must be one of {', '.join(DIALECTS)}, got {dialect!r}")
     if isinstance(keep, str):
         raise TypeError(f"keep must be a list of patterns, got {keep!r}")
     dense = [ATTENTION] * attention + [SHARED_EXPERTS] * shared_experts
-    recipe, path = Recipe(format_named(format), dialect, method, dense, keep), Path(destination).expanduser()
+    spec, path = format_named(format), Path(destination).expanduser()
     check_absent(path)
     if is_gguf(checkpoint):
         raise CheckpointError(f"{checkpoint}: is a GGUF file; give the safetensors checkpoint")
@@ -99,9 +110,10 @@ def quantize_checkpoint(
     if path.resolve().is_relative_to(source.root.resolve()):
         raise ValueError(f"{path}: lies inside the source, which is never changed; give a folder outside it")
     config.describe()  # an unknown family is refused before any shard is fetched
+    job = calibration.start(config, spec.name, path, torch.device(device)) if calibration else None
     companions = {} if dry_run else _companions(source, bool(declared.method))
     files = open_tensors(source, download=not dry_run)
-    plan = make_plan(files, config, recipe)
+    plan = make_plan(files, config, Recipe(spec, dialect, job.rounder if job else Rounder(method), dense, keep))
     settings, own_files = declaration(plan.scheme, config.model_type, plan.entries, plan.kept)
     if refusal := vllm_refusal(settings, str(config.top.get("model_type")), plan.fused):
         warn(refusal)
@@ -115,8 +127,8 @@ def quantize_checkpoint(
     summary = Summary(
         destination=str(path),
         dialect=plan.scheme.dialect,
-        format=recipe.format.name,
-        method=method,
+        format=spec.name,
+        method="gptq" if job else method,
         expert_layers=len(plan.experts),
         dense_modules={kind: len(modules) for kind, modules in plan.dense.items()},
         kept_modules=plan.ragged,
@@ -127,9 +139,12 @@ def quantize_checkpoint(
         bytes=total,
         dry_run=dry_run,
         vllm_refusal=refusal,
+        calibration=job.prepare(files, plan) if job else None,
     )
     if dry_run:
         return summary
+    if job:
+        summary = replace(summary, calibration=job.run())
 
     def pieces(steps: list[Step]) -> Pieces:
         nonlocal done
@@ -155,6 +170,8 @@ def quantize_checkpoint(
         source.check_unchanged()
         # Last, since it makes the folder a checkpoint.
         folder.write_json(source.config_file, _undeclared(config.top) | {"quantization_config": settings})
+    if job:
+        job.clear()
     return summary
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from nibblemoe.checkpoint.declare import Json
 from nibblemoe.checkpoint.export.engines import as_published, projection_names, renames_block
 from nibblemoe.checkpoint.export.keep import covered
+from nibblemoe.checkpoint.export.rounder import Rounder
 from nibblemoe.checkpoint.export.steps import Step, copy, copy_field, keep_fp8, renamed, round_modules, round_stack
 from nibblemoe.checkpoint.io import Entry, TensorTable
 from nibblemoe.checkpoint.layout import Layout, check_layer, find_layer
@@ -40,7 +41,7 @@ _PIECE = re.compile(r"\.shard_\d+\.weight$")
 class Recipe:
     format: Format
     dialect: str  # one of DIALECTS
-    method: str
+    rounder: Rounder
     dense: Collection[str]  # of ATTENTION and SHARED_EXPERTS
     keep: Collection[str] = ()  # patterns for what is not to be rounded after all
 
@@ -48,6 +49,7 @@ class Recipe:
 @dataclass
 class Plan:
     scheme: Fp4Scheme
+    input_scales: bool
     steps: list[Step] = field(default_factory=list)
     experts: list[str] = field(default_factory=list)  # the modules that hold routed experts
     fused: bool = False  # some of them are written as stacks
@@ -65,7 +67,8 @@ class Plan:
     @property
     def entries(self) -> dict[str, Json]:
         """Those of all the quantised modules, for the settings."""
-        return dict.fromkeys(itertools.chain(self.experts, *self.dense.values()), self.scheme.config_entry()) | self.fp8
+        entry = self.scheme.config_entry(self.input_scales)
+        return dict.fromkeys(itertools.chain(self.experts, *self.dense.values()), entry) | self.fp8
 
     def rename(self, rename: Callable[[str], str]) -> None:
         self.steps = [renamed(step, rename) for step in self.steps]
@@ -81,7 +84,7 @@ def make_plan(files: TensorTable, config: ModelConfig, recipe: Recipe) -> Plan:
     fp8 = _fp8_matrices(files, left, config.quantization)
     has_fp8 = fp8 or any(layout.container in keep and layout.scheme is not UNQUANTIZED for layout in layouts)
     own = None if recipe.dense or has_fp8 else family.own_method  # a family's own layout has room for its experts only
-    plan = Plan(scheme_to_write(recipe.dialect, recipe.format, own))
+    plan = Plan(scheme_to_write(recipe.dialect, recipe.format, own), recipe.rounder.input_scales)
     for layout in layouts:
         names = projection_names(layout, config.model_type)
         stacked = layout.fused and recipe.dialect == MODELOPT and family.stays_fused
@@ -106,7 +109,7 @@ def make_plan(files: TensorTable, config: ModelConfig, recipe: Recipe) -> Plan:
                 plan.ragged += modules
                 continue
             plan.dense[kind] += modules
-            plan.steps.append(round_modules(modules, plan.scheme, recipe.method))
+            plan.steps.append(round_modules(modules, plan.scheme, recipe.rounder))
             done |= modules
     for module, matrix in fp8.items():
         if module not in done:
@@ -159,7 +162,9 @@ def _stacked_experts(layout: Layout, scheme: Fp4Scheme, recipe: Recipe) -> Itera
     for (_, role), fields in layout.projections.items():
         rows, columns = map(range, layout.shape(role))
         first = StoredMatrix(layout.scheme, fields, rows, columns, 0, layout.transposed)
-        yield round_stack([replace(first, expert=expert) for expert in range(layout.experts)], scheme, recipe.method)
+        yield round_stack(
+            tuple(replace(first, expert=expert) for expert in range(layout.experts)), scheme, recipe.rounder
+        )
         if BIAS in fields:
             yield copy(fields[BIAS])
 
@@ -168,8 +173,8 @@ def _separate_experts(layout: Layout, names: Mapping[str, str], scheme: Fp4Schem
     for expert in range(layout.experts):
         *inputs, down = modules = _expert_modules(layout, names, expert)
         yield from (copy_field(module, matrix, BIAS) for module, matrix in modules if BIAS in matrix.fields)
-        yield round_modules(dict(inputs), scheme, recipe.method)
-        yield round_modules(dict([down]), scheme, recipe.method)
+        yield round_modules(dict(inputs), scheme, recipe.rounder)
+        yield round_modules(dict([down]), scheme, recipe.rounder)
 
 
 def _expert_modules(layout: Layout, names: Mapping[str, str], expert: int) -> list[tuple[str, StoredMatrix]]:

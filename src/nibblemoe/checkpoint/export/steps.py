@@ -11,18 +11,16 @@ import torch
 
 from nibblemoe.checkpoint.declare import Json
 from nibblemoe.checkpoint.export.fp8 import fp8_entry, fp8_scales
+from nibblemoe.checkpoint.export.rounder import Group, Rounder
 from nibblemoe.checkpoint.io.shard import Slot
 from nibblemoe.checkpoint.io.tensors import DTYPES, Entry
 from nibblemoe.checkpoint.read import StoredMatrix, check_finite
-from nibblemoe.checkpoint.schemes import BIAS, FLOATS, UNQUANTIZED, Fp4Scheme, Shape, Tensors
-from nibblemoe.formats.fp8 import Fp8Matrix
-from nibblemoe.quantization.weights import largest_weights, quantize_under
+from nibblemoe.checkpoint.schemes import BIAS, FLOATS, Fp4Scheme, Shape, Tensors
 
 Pieces = Iterator[tuple[str, torch.Tensor]]
 
 _COPY_BYTES = 1 << 22
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_NEGLIGIBLE = 2.0**-100  # a matrix below this is stored as zeros, since its global scale may have no reciprocal
 
 
 @dataclass(frozen=True)
@@ -30,6 +28,7 @@ class Step:
     entry: Entry  # the first tensor that it reads
     slots: dict[str, Slot]
     run: Callable[[torch.device], Pieces]
+    group: Group = ()  # the matrices that it rounds
 
 
 def copy(entry: Entry) -> Step:
@@ -74,7 +73,7 @@ def renamed(step: Step, rename: Callable[[str], str]) -> Step:
     def run(device: torch.device) -> Pieces:
         return ((rename(name), piece) for name, piece in step.run(device))
 
-    return Step(step.entry, {rename(name): slot for name, slot in step.slots.items()}, run)
+    return Step(step.entry, {rename(name): slot for name, slot in step.slots.items()}, run, step.group)
 
 
 def copy_field(module: str, matrix: StoredMatrix, field: str) -> Step:
@@ -88,64 +87,48 @@ def copy_field(module: str, matrix: StoredMatrix, field: str) -> Step:
     return Step(entry, {name: Slot(entry.dtype, shape, DTYPES[entry.dtype].itemsize)}, run)
 
 
-def round_modules(modules: dict[str, StoredMatrix], scheme: Fp4Scheme, method: str) -> Step:
+def round_modules(modules: dict[str, StoredMatrix], scheme: Fp4Scheme, rounder: Rounder) -> Step:
     """Modules that share a global scale, because engines multiply by them at once. Each has tensors of its own."""
 
     def run(device: torch.device) -> Pieces:
-        for module, tensors in zip(modules, _encoded(list(modules.values()), scheme, method, device), strict=True):
+        for module, tensors in zip(modules, _encoded(group, scheme, rounder, device), strict=True):
             yield from ((f"{module}.{field}", tensor) for field, tensor in tensors.items())
 
+    group = tuple(modules.values())
     slots = {
         f"{module}.{field}": slot
         for module, matrix in modules.items()
-        for field, slot in _slots(scheme, *matrix.shape).items()
+        for field, slot in _slots(scheme, rounder.input_scales, *matrix.shape).items()
     }
-    return Step(next(iter(modules.values())).weight, slots, run)
+    return Step(group[0].weight, slots, run, group)
 
 
-def round_stack(experts: list[StoredMatrix], scheme: Fp4Scheme, method: str) -> Step:
+def round_stack(experts: Group, scheme: Fp4Scheme, rounder: Rounder) -> Step:
     """A tensor [E, K, N] that stays one, under one global scale. It stays transposed too, unless it is in blocks."""
     stem = experts[0].weight.name.removesuffix(".weight")
-    names = {field: stem if field == "weight" else f"{stem}_{field}" for field in scheme.dtypes}
+    slots = _slots(scheme, rounder.input_scales, *experts[0].shape, (len(experts),), not scheme.blocked)
+    names = {field: stem if field == "weight" else f"{stem}_{field}" for field in slots}
 
     def run(device: torch.device) -> Pieces:
-        for expert, tensors in enumerate(_encoded(experts, scheme, method, device)):
+        for expert, tensors in enumerate(_encoded(experts, scheme, rounder, device)):
             for field, tensor in tensors.items():
-                if field != scheme.global_scale:
+                if field in scheme.widths:
                     yield names[field], tensor if scheme.blocked else tensor.view(torch.uint8).T
                 elif expert == 0:
                     yield names[field], tensor
 
-    slots = _slots(scheme, *experts[0].shape, (len(experts),), not scheme.blocked)
-    return Step(experts[0].weight, {names[field]: slot for field, slot in slots.items()}, run)
+    return Step(experts[0].weight, {names[field]: slot for field, slot in slots.items()}, run, experts)
 
 
-def _encoded(matrices: list[StoredMatrix], scheme: Fp4Scheme, method: str, device: torch.device) -> Iterator[Tensors]:
-    """Reads each matrix twice, first for the global scale, rather than hold them all."""
-    largest = torch.stack([_largest(matrix, device) for matrix in matrices]).max()
-    largest = largest.where(largest >= _NEGLIGIBLE, 0)
-    for matrix in matrices:
-        yield scheme.encode(quantize_under(_values(matrix, device), largest, scheme.format, method))
-
-
-def _values(matrix: StoredMatrix, device: torch.device) -> torch.Tensor:
-    """Not yet known to be finite. FP8 is expanded where it is rounded, so that a quarter of the bytes travel."""
-    if matrix.scheme is UNQUANTIZED:
-        return matrix.read_field(UNQUANTIZED.weight).to(device).contiguous()
-    weight = matrix.decoded()
-    assert isinstance(weight, Fp8Matrix)
-    return Fp8Matrix(weight.codes.to(device), weight.scales.to(device), weight.block).dequantize().contiguous()
-
-
-def _largest(matrix: StoredMatrix, device: torch.device) -> torch.Tensor:
-    largest = largest_weights(_values(matrix, device))
-    if not largest.isfinite():
-        where = "it" if matrix.expert is None else f"expert {matrix.expert}"
-        raise matrix.weight.error(f"cannot be quantised: {where} holds NaN or inf")
-    return largest
+def _encoded(group: Group, scheme: Fp4Scheme, rounder: Rounder, device: torch.device) -> Iterator[Tensors]:
+    for weight, input_scale in rounder.rounded(group, scheme.format, device):
+        yield scheme.encode(weight) | ({} if input_scale is None else {scheme.input_scale: scheme.factor(input_scale)})
 
 
 @functools.cache
-def _slots(scheme: Fp4Scheme, rows: int, columns: int, stack: Shape = (), transposed: bool = False) -> dict[str, Slot]:
+def _slots(
+    scheme: Fp4Scheme, input_scale: bool, rows: int, columns: int, stack: Shape = (), transposed: bool = False
+) -> dict[str, Slot]:
     shapes, dtypes = scheme.shapes(rows, columns, stack, transposed), scheme.dtypes.items()
-    return {field: Slot(dtype, shapes[field][0], DTYPES[dtype].itemsize) for field, (dtype, *_) in dtypes}
+    slots = {field: Slot(dtype, shapes[field][0], DTYPES[dtype].itemsize) for field, (dtype, *_) in dtypes}
+    return slots | ({scheme.input_scale: slots[scheme.global_scale]} if input_scale else {})
