@@ -18,12 +18,12 @@ PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses $(WORKE
 # The oldest transformers' huggingface_hub lacks the pytest plug-in that the one in .venv declares.
 OLDEST_PYTEST := PYTHONPATH=$(CURDIR)/.transformers $(PYTEST) -p no:huggingface_hub
 WHOLE_MODELS := tests/integrations/transformers tests/released/test_models.py tests/cli/test_generate.py tests/cli/test_chat.py
-WHOLE_MODELS += tests/published/test_models.py
+WHOLE_MODELS += tests/published/test_models.py tests/calibration/test_job.py
 ENVIRONMENT := $(VENV)/.installed
 PEERS := $(NIBBLEMOE_PEERS)/.fetched
 
 .PHONY: demo answer test test-transformers test-families test-interpreter test-architectures test-vllm test-lm-eval lint peers compile-check
-.PHONY: benchmark benchmark-ops benchmark-model benchmark-shards benchmark-cpu benchmark-serve
+.PHONY: benchmark benchmark-ops benchmark-model benchmark-shards benchmark-cpu benchmark-serve benchmark-calibrate
 
 # One layer, checked and timed: on the GPU if there is one, else on the CPU.
 demo: $(ENVIRONMENT)
@@ -47,8 +47,8 @@ test-transformers: .transformers/.installed
 
 # Every family of both versions of transformers, where the two targets above take a few.
 test-families: .transformers/.installed
-	NIBBLEMOE_FAMILIES=all $(PYTEST) tests/integrations/transformers $(ARGS)
-	NIBBLEMOE_FAMILIES=all $(OLDEST_PYTEST) tests/integrations/transformers $(ARGS)
+	NIBBLEMOE_FAMILIES=all $(PYTEST) tests/integrations/transformers tests/calibration/test_families.py $(ARGS)
+	NIBBLEMOE_FAMILIES=all $(OLDEST_PYTEST) tests/integrations/transformers tests/calibration/test_families.py $(ARGS)
 
 # The GPU's decoders in Triton's interpreter, where `test` takes a few cases. Needs no GPU.
 test-interpreter: $(ENVIRONMENT)
@@ -102,6 +102,10 @@ benchmark-cpu: $(ENVIRONMENT)
 # One stream from `nibblemoe serve` against `model.generate`, on the GPU if there is one.
 benchmark-serve: $(ENVIRONMENT)
 	$(BIN)/python -m benchmarks.serve $(ARGS)
+
+# Layers of Qwen3-30B's shape, on the GPU if there is one.
+benchmark-calibrate: $(ENVIRONMENT)
+	$(BIN)/python -m benchmarks.calibrate $(ARGS)
 
 # Every shipped kernel configuration under each Triton, since spills and races depend on the compiler. Needs no GPU.
 compile-check: $(TRITONS:%=.tritons/%/.installed)

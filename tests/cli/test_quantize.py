@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -191,6 +192,7 @@ def test_a_signal_whose_exception_is_swallowed_still_counts(capsys, source, tmp_
 def test_sudden_death_leaves_nothing_like_a_checkpoint(capsys, source, tmp_path):
     code = f"""
 import os
+import re
 from nibblemoe.checkpoint.models.families import FAMILIES
 from nibblemoe.checkpoint.io.safetensors import SINGLE
 from nibblemoe.checkpoint.export import quantize_checkpoint
@@ -203,3 +205,40 @@ quantize_checkpoint({str(source)!r}, {str(tmp_path / "out")!r}, progress=die_at_
     assert left.name.startswith("out.partial-")
     assert {path.suffix for path in left.iterdir()} == {".partial"}
     assert quantize(capsys, source, tmp_path / "out")[0] == 0
+
+
+def test_a_calibration_gives_each_layers_error_and_the_rare_experts(capsys, tiny, tmp_path):
+    (text := tmp_path / "text.txt").write_text("w7 " * 1100)
+    arguments = tiny.original, tmp_path / "out", "--calibration", text, "--calibration-tokens", 512, "--seed", 3
+    status, out, _ = quantize(capsys, *arguments, "--dry-run")
+    assert (status, list(tmp_path.iterdir())) == (0, [text])
+    assert f"Would calibrate on 512 tokens of {text}." in out
+    status, out, err = quantize(capsys, *arguments, "--activation-scales")
+    assert status == 0
+    assert "Calibrated 2 of 2 layers; 0:00:00 left" in err
+    assert all(each in out for each in ("NVFP4 by gptq", "with activation scales", "experts saw no token"))
+    assert len(re.findall(r"layers\.\d\.block_sparse_moe\.experts +[\d.]+% +[\d.]+% +\d \(\d+\)", out)) == 2
+
+
+def test_a_calibration_takes_another_tokenizer_and_reports_in_json(capsys, tiny, tmp_path):
+    source = shutil.copytree(tiny.original, tmp_path / "source", ignore=shutil.ignore_patterns("tokenizer*"))
+    (text := tmp_path / "text.txt").write_text("w7 w8 " * 300)
+    assert_refused(capsys, source, tmp_path / "out", "--calibration", text, saying="name one with --tokenizer")
+    _, out, _ = quantize(
+        capsys, source, tmp_path / "out", "--calibration", text, "--tokenizer", tiny.original, "--json"
+    )
+    assert [part["error"] < part["nearest_error"] for part in json.loads(out)["calibration"]["parts"]] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("options", "saying", "status"),
+    [
+        ("--activation-scales", "needs --calibration", 2),
+        ("--seed 0", "needs --calibration", 2),
+        ("--calibration self --calibration-tokens 511", "512", 2),
+        ("--calibration self --method nearest", "cannot be combined with method 'nearest'", 1),
+        ("--calibration self --activation-scales --format mxfp4", "activation scales are for nvfp4", 1),
+    ],
+)
+def test_options_that_do_not_go_together(options, saying, status, capsys, source, tmp_path):
+    assert_refused(capsys, source, tmp_path / "out", *options.split(), saying=saying, status=status)

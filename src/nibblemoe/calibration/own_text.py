@@ -23,7 +23,7 @@ from nibblemoe.integrations.transformers import load_model
 from nibblemoe.integrations.transformers.batch import answer_together
 from nibblemoe.integrations.transformers.decode import check_prompt
 
-_WINDOW, _BATCH = 256, 64
+_WINDOW, _BATCH = 256, 32  # a larger batch is faster, and its cache can outweigh the model
 _LINES = 8  # of progress
 
 

@@ -102,7 +102,7 @@ class Subject:
 
 
 def chosen_tokenizer(source: Folder, other: str | None, trust_remote_code: bool) -> Any:
-    _transformers()
+    quiet_transformers()
     from nibblemoe.integrations.transformers.tokenizer import load_tokenizer
 
     source = source if other is None else open_source(_downloaded(other))
@@ -131,7 +131,7 @@ def load_baseline(checkpoint: str, device: torch.device, dtype: torch.dtype) -> 
     """A quantised checkpoint with its activations unrounded, or a 16-bit one on transformers' own experts."""
     if _is_quantized(stored := ModelConfig(open_source(checkpoint))):
         return load_model(checkpoint, device, dtype)
-    transformers = _transformers()
+    transformers = quiet_transformers()
     from nibblemoe.integrations.transformers.configs import read_config
     from nibblemoe.integrations.transformers.corrections import correct_model
 
@@ -155,7 +155,7 @@ def load_baseline(checkpoint: str, device: torch.device, dtype: torch.dtype) -> 
     return model
 
 
-def _transformers() -> ModuleType:
+def quiet_transformers() -> ModuleType:
     require_transformers("this command")
     import transformers
 

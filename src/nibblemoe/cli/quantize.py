@@ -18,7 +18,7 @@ from nibblemoe.checkpoint.export.calibrator import CalibrationReport
 from nibblemoe.checkpoint.export.convert import Summary, quantize_checkpoint
 from nibblemoe.checkpoint.io import open_source
 from nibblemoe.checkpoint.schemes import DIALECTS, MODELOPT
-from nibblemoe.cli.models import chosen_tokenizer
+from nibblemoe.cli.models import chosen_tokenizer, quiet_transformers
 from nibblemoe.cli.options import DEVICE_HELP, choice, chosen_device, option
 from nibblemoe.cli.progress import progress_bar
 from nibblemoe.formats.spec import FORMATS
@@ -98,6 +98,7 @@ def quantize(
     with progress_bar("Quantising") as bar, _unwinding_on_signals() as checked:
         settings = None
         if calibration is not None:
+            quiet_transformers()
             words = None
             if tokenizer is not None or trust_remote_code:
                 words = chosen_tokenizer(open_source(source, revision), tokenizer, trust_remote_code)

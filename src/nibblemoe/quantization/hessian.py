@@ -3,6 +3,10 @@
 A few thousand tokens give a poor estimate in a thousand dimensions, and GPTQ pushes its errors into the directions
 that the sample happens to lack. So the estimate is drawn towards a prior, its correlations are weakened, and it is
 damped far more than is usual. That also keeps it positive definite in float32, whatever the sample.
+
+The few columns that carry an attention sink's huge activations are another matter. They always rise together, every
+later token depends on them, and they can cancel each other's errors, so their correlations are kept. Their weight is
+bounded, or the rest of the matrix would be spent on them.
 """
 
 from dataclasses import dataclass
@@ -12,6 +16,8 @@ import torch
 PRIOR_TOKENS = 256  # what the prior is worth
 _STRIP = 256  # rows of the upper triangle in one product
 _ORDINARY = 0.95  # the share of columns that is free of huge activations
+_HUGE, _LARGEST = 30.0, 1e5  # in ordinary second moments: where a column starts to count as huge, and the bound
+_JITTER = 1e-3  # of each column's own second moment, which is well above float32's error in the factorisation
 
 
 @dataclass(frozen=True)
@@ -56,8 +62,11 @@ class Moments:
         """[E, K, K], in units of an ordinary column's second moment."""
         mean = self.mean(prior)
         mean.div_(_ordinary(mean)[..., None])
-        diagonal = mean.diagonal(dim1=1, dim2=2) + shrinkage.damping
-        mean.mul_(1 - shrinkage.correlations).diagonal(dim1=1, dim2=2).copy_(diagonal)
+        sizes = mean.diagonal(dim1=1, dim2=2).clone()
+        shares = (_LARGEST / sizes.amax(1, keepdim=True)).maximum(_HUGE / sizes).clamp(max=1)
+        roots = (shares * (1 - shrinkage.correlations)).sqrt()
+        added = shares * (shrinkage.correlations * sizes.clamp(max=_HUGE) + _JITTER * sizes) + shrinkage.damping
+        mean.mul_(roots[:, None]).mul_(roots[..., None]).diagonal(dim1=1, dim2=2).add_(added)
         return mean
 
 
