@@ -35,14 +35,21 @@ def test_a_family_sees_its_true_inputs_gains_by_them_and_resumes(family, tiny, t
 
     *_, (path, last) = ((path, each) for path, each in find_experts(model).items() if "vision" not in path)
     largest = []
-    last.register_forward_pre_hook(lambda module, inputs: largest.append(inputs[0].abs().max().item()))
+
+    def watch(module, inputs):
+        x, *routing = inputs
+        routed = x[(routing[0] < len(module.down_proj)).any(1)] if routing else x  # LongCat has experts that only copy
+        largest.append(routed.abs().max().item())
+
+    last.register_forward_pre_hook(watch)
     logits(model, windows_of(source, text, tiny.tokenizer, 512))
     loaded = nm.load_model(tmp_path / "whole", dtype=torch.float32)
     *_, packed = (each for each in loaded.modules() if isinstance(each, nm.Fp4Experts))
     assert packed._up.input_scales.unique().tolist() == pytest.approx([max(largest) / (6 * 448)], 1e-3), path
 
     nm.quantize_checkpoint(source, tmp_path / "plain", attention=True, shared_experts=True)
-    tokens = torch.randint(6, 60, (8, 32), generator=torch.Generator().manual_seed(1))
+    # In longer texts, a random model's sharp attention can turn any error into chaos.
+    tokens = torch.randint(6, 60, (64, 2), generator=torch.Generator().manual_seed(1))
     ours, plain = (
         (logits(each, tokens) - logits(model, tokens)).norm(dim=-1).median()
         for each in (loaded, nm.load_model(tmp_path / "plain", dtype=torch.float32))

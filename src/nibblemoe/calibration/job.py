@@ -45,7 +45,7 @@ class CalibrationJob:
         self._files, self._plan, model = files, plan, self._model
         model.place(files)
         self._wanted = wanted = Wanted((step.group for step in plan.steps), plan.scheme.format, model.device)
-        self._dense = {key: path for key, path in model.linears().items() if key in wanted.groups}
+        self._dense = model.linears(wanted.groups)
         routed = {
             key_of(matrix)
             for layout in model.inventory.experts.values()

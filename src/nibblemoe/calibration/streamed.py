@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -55,13 +55,20 @@ class StreamedModel:
         # Tied names share one meta tensor, and any of them may be the one that is stored.
         self._sources = {id(self._empty[name]): source for name, source in self._stored.items()}
 
-    def linears(self) -> dict[str, str]:
-        """The paths of the layers' plain linear modules, by the name of their weight in the files."""
-        paths = {entry_of(source).name: name.rpartition(".") for name, source in self._stored.items()}
+    def linears(self, keys: Collection[str]) -> dict[str, str]:
+        """The path of the layers' linear module that has the inputs of each of these weights in the files, if any."""
+        names = {entry_of(source).name: name for name, source in self._stored.items()}
+        for name, conversion in self.inventory.conversions.items():
+            own = [entry_of(source).name for *_, source in conversion.sources]
+            if all(key in keys for key in own):
+                numbered = conversion.run(self.model, name, _column_numbers).values()
+                if all(torch.equal(each, _column_numbers(each)) for each in numbered):  # only rows are rearranged
+                    names |= dict.fromkeys(own, name)
+        paths = {key: name.removesuffix(".weight") for key, name in names.items() if key in keys}
         return {
             key: path
-            for key, (path, _, field) in paths.items()
-            if field == "weight" and self.layer_of(path) and isinstance(self.model.get_submodule(path), nn.Linear)
+            for key, path in paths.items()
+            if self.layer_of(path) and isinstance(self.model.get_submodule(path), nn.Linear)
         }
 
     def layer_of(self, name: str) -> str | None:
@@ -136,6 +143,10 @@ class StreamedModel:
     def _set(self, name: str, tensor: torch.Tensor) -> None:
         owner, _, field = name.rpartition(".")
         setattr(self.model.get_submodule(owner), field, tensor)
+
+
+def _column_numbers(like: Stored | torch.Tensor) -> torch.Tensor:
+    return torch.arange(like.shape[-1], dtype=torch.float32).expand(like.shape)
 
 
 def _is_constant(value: object) -> bool:
