@@ -22,7 +22,8 @@ FEW = ["gpt_oss", "llama4", "zaya"]
 def test_a_family_sees_its_true_inputs_gains_by_them_and_resumes(family, tiny, text, tmp_path):
     if family in FAULTY and transformers.__version__.startswith("5.17."):
         pytest.skip("is refused, since this transformers computes it wrongly")
-    model, source = small_model(family), tmp_path / "source"
+    changes = {"zero_expert_num": 4} if family == "longcat_flash" else {}
+    model, source = small_model(family, **changes), tmp_path / "source"
     model.save_pretrained(source)
     options = {"tokenizer": tiny.tokenizer, "tokens": 512, "attention": True, "shared_experts": True}
     if family == "diffusion_gemma":
@@ -38,7 +39,7 @@ def test_a_family_sees_its_true_inputs_gains_by_them_and_resumes(family, tiny, t
 
     def watch(module, inputs):
         x, *routing = inputs
-        routed = x[(routing[0] < len(module.down_proj)).any(1)] if routing else x  # LongCat has experts that only copy
+        routed = x[routing[1].ne(0).any(1)] if routing else x  # LongCat sends some tokens to no expert
         largest.append(routed.abs().max().item())
 
     last.register_forward_pre_hook(watch)
