@@ -68,7 +68,7 @@ def _feedback(hessian: torch.Tensor, order: torch.Tensor, block: int) -> tuple[t
     factor = torch.linalg.cholesky(ordered).mT.flip(1, 2)  # R'
     rows = factor.unflatten(1, (-1, block))
     own = rows.unflatten(3, (-1, block)).diagonal(dim1=1, dim2=3).movedim(3, 1)
-    identity = torch.eye(block, device=order.device).expand_as(own)
+    identity = torch.eye(block, dtype=own.dtype, device=own.device).expand_as(own)
     across = torch.linalg.solve_triangular(own, identity, upper=False) @ rows
     roots = own.diagonal(dim1=2, dim2=3)
     return across.flatten(1, 2), own / roots[..., None], roots.square().flatten(1)

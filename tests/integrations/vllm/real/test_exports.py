@@ -4,6 +4,8 @@ import functools
 import shutil
 
 import pytest
+import tokenizers
+import transformers
 from safetensors.torch import load_file, save_file
 
 import nibblemoe as nm
@@ -50,6 +52,23 @@ def test_a_16_bit_source(family, format, dense, dialect, original, tmp_path):
         assert loads == ((format, dialect, dense) == ("mxfp4", "modelopt", False))
     else:
         assert loads == (dialect != "modelopt" or (format == "nvfp4" and family != "llama4_text"))
+
+
+@dialects
+@pytest.mark.parametrize("scales", [False, True])
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+def test_a_calibrated_export(family, scales, dialect, original, tmp_path):
+    """GPTQ leaves weights alone that FP4 holds exactly."""
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(at): at for at in range(100)}, "0"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core)
+    (text := tmp_path / "text.txt").write_text(" ".join(str(at % 100) for at in range(600)))
+    calibration, out = nm.Calibration(text, tokenizer=tokenizer, activation_scales=scales), tmp_path / "out"
+    assert check(*original(family), out, dialect=dialect, attention=True, shared_experts=True, calibration=calibration)
+    if scales:
+        filled = [each for name, each in exports.loaded(out).named_parameters() if "input_" in name and "scale" in name]
+        assert len(filled) >= 4
+        assert all((each > 0).all() for each in filled)
 
 
 @dialects
