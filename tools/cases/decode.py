@@ -93,7 +93,7 @@ def _attention(gpu: Gpu, heads: Heads, batch: int) -> Iterator[Launch]:
     weights = *[x if heads.norm else None] * 2, x if heads.window else None
     given = gpu, heads, (x, x, x), weights, _meta(1, dtype=torch.float32)
     yield from attention.step(*given, _meta(4, dtype=torch.int64), progress, x)
-    yield from prompt.prompt(*given, _meta(2, batch, 1, 1, 1), 0, 0, progress, x)
+    yield from prompt.prompt(*given, _meta(4, dtype=torch.int64), progress, x)
 
 
 def _delta_net(heads: DeltaHeads) -> Iterator[Launch]:

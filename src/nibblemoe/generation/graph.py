@@ -7,12 +7,14 @@ to the next must lie in tensors that stay where they are. Both are checked befor
 import itertools
 import threading
 from collections.abc import Callable
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+_Result = TypeVar("_Result")
 aten = torch.ops.aten
 ONE_CAPTURE = threading.Lock()  # PyTorch's limit for a process
 
@@ -47,23 +49,35 @@ class NoWaiting(TorchDispatchMode):
         return result
 
 
-def capture(step: Callable[[], torch.Tensor], device: torch.device) -> Callable[[], torch.Tensor]:
+class Scratch:
+    """The memory of graphs that never run at once, and whose results are used before the next one runs."""
+
+    def __init__(self, device: torch.device):
+        self._device = device
+
+    @cached_property
+    def stream_and_pool(self) -> tuple[torch.cuda.Stream, Any]:
+        """cuBLAS keeps a workspace for each stream."""
+        return torch.cuda.Stream(self._device), torch.cuda.graph_pool_handle()
+
+
+def capture(step: Callable[[], _Result], device: torch.device, scratch: Scratch | None = None) -> Callable[[], _Result]:
     """What replays `step`, which must have passed `NoWaiting`: CUDA does not recover from a wait in a capture."""
     with ONE_CAPTURE, torch.cuda.device(device):
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        graph, (stream, pool) = torch.cuda.CUDAGraph(), (scratch or Scratch(device)).stream_and_pool
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             step()  # libraries set up a stream, and the compiler does its work, on first use
         try:
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                logits = step()
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                result = step()
         except RuntimeError as error:
             if "Cannot copy between CPU and CUDA" not in str(error):
                 raise
             raise NotCapturable("one of its operations copies to or from the host in every step") from error
 
-    def replay() -> torch.Tensor:
+    def replay() -> _Result:
         graph.replay()
-        return logits
+        return result
 
     return replay

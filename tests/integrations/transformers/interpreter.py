@@ -40,6 +40,4 @@ def interpret(monkeypatch):
     monkeypatch.setattr(paths, "may_be_fast", lambda model: True)
     monkeypatch.setattr(loop, "_choose_on_cpu", loop._choose_on_gpu)
     monkeypatch.setattr(fused.GpuDecoder, "compile_for", lambda *_: None)
-    monkeypatch.setattr(
-        graph, "capture", lambda step, device: step if hasattr(step.__self__, "caches") else record(step, device)
-    )
+    monkeypatch.setattr(graph, "capture", lambda step, device, fused=None: step if fused else record(step, device))

@@ -220,7 +220,7 @@ def test_threads_each_get_their_own_answer_and_graphs_are_reused(model, monkeypa
 
     with ThreadPoolExecutor(4) as pool:
         assert all(map(torch.equal, pool.map(answer, range(8)), expected))
-    generate(model, prompts[0], 2)
+    generate(model, padded(260), 2)
     monkeypatch.setattr(graph, "capture", None)
     with torch.inference_mode():
         generate(model, padded(300), 300)

@@ -111,8 +111,13 @@ class Pass(ABC):
         function()
 
     def _last_tokens(self, stream: Input) -> Input:
-        if len(stream.x) == (batch := len(self.caches.progress)):
-            return stream
+        return stream if len(stream.x) == len(self.caches.progress) else self.rows_at(stream, -1)
+
+    def rows_at(self, stream: Input, token: int) -> Input:
+        """Those of one token of each sequence."""
+        batch = len(self.caches.progress)
         tensors = {name: each for name, each in stream._asdict().items() if isinstance(each, torch.Tensor)}
-        last: dict[str, Any] = {name: each.unflatten(0, (batch, -1))[:, -1].clone() for name, each in tensors.items()}
-        return stream._replace(**last)
+        rows: dict[str, Any] = {
+            name: each.unflatten(0, (batch, -1))[:, token].clone() for name, each in tensors.items()
+        }
+        return stream._replace(**rows)

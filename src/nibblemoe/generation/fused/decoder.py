@@ -12,7 +12,7 @@ from nibblemoe.generation.decoder import LayerState, Prompt
 from nibblemoe.generation.description import Attention, Description
 from nibblemoe.generation.fused.blocks import Pass
 from nibblemoe.generation.fused.cache import Caches
-from nibblemoe.kernels.block import LENGTH, POSITION, START
+from nibblemoe.kernels.block import LENGTH, POSITION, START, Input
 
 TOKENS_AT_ONCE = 4096  # of a batch's prompts, which bounds the scratch memory
 
@@ -78,6 +78,7 @@ class FusedDecoder(ABC):
         if prompt.past:
             self.caches.load(prompt.states, prompt.past)
         self._progress[:, START] = torch.tensor(prompt.starts, device="cpu")
+        self._progress[:, LENGTH] = prompt.past
 
     def end_prompt(self, positions: torch.Tensor) -> None:
         self._progress[:, POSITION], self._progress[:, LENGTH] = positions[:, -1] + 1, self.caches.length
@@ -102,9 +103,13 @@ class FusedDecoder(ABC):
     def _extend(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         caches, end = self.caches, self.caches.length + tokens.shape[1]
         for ids, places in zip(tokens.split(self._chunk(), 1), positions.split(self._chunk(), 1), strict=True):
-            caches.reserve(ids.shape[1], later=end - caches.length - ids.shape[1])
             run = self.new_pass(stepping=False)
-            stream = run.all_blocks(run.embed(ids.contiguous(), places.contiguous()))
+            stream = self._run_chunk(run, ids, places, later=end - caches.length - ids.shape[1])
             caches.length += ids.shape[1]
         self.end_prompt(positions)
         return run.logits(stream)
+
+    def _run_chunk(self, run: Pass, tokens: torch.Tensor, positions: torch.Tensor, later: int) -> Input:
+        """Through all blocks, with `later` more tokens to come. It need give only each sequence's last row."""
+        self.caches.reserve(tokens.shape[1], later)
+        return run.all_blocks(run.embed(tokens.contiguous(), positions.contiguous()))

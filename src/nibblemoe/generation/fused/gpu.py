@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,20 +16,24 @@ from nibblemoe.generation import graph
 from nibblemoe.generation.decoder import Prompt
 from nibblemoe.generation.description import Attention, DeltaNet, Description, Linear
 from nibblemoe.generation.fused.blocks import Pass, Projected
-from nibblemoe.generation.fused.cache import AttentionCache, DeltaCache
+from nibblemoe.generation.fused.cache import DeltaCache
 from nibblemoe.generation.fused.decoder import FusedDecoder
-from nibblemoe.kernels.block import START, Dense, Fp4Dense, Input
+from nibblemoe.kernels.block import LENGTH, START, Dense, Fp4Dense, Input
 from nibblemoe.kernels.gpu.decode import attention, deltanet, deltanet_prompt, fp4_gemv, gemv, prompt, rows
 from nibblemoe.kernels.gpu.runtime import launch
 from nibblemoe.kernels.gpu.runtime.launch import Launch, Launcher
 from nibblemoe.kernels.tuning.decode import MOST_TOKENS
 from nibblemoe.ops import rms_norm
 
+_MOST_REPLAYED = 1024  # tokens of a batch's prompts. With more, the host launches kernels faster than they run
+
 
 class GpuDecoder(FusedDecoder):
     def __init__(self, description: Description, batch: int):
         super().__init__(description, batch)
         self.device = launch.launcher(description.embedding.get_device())
+        self._scratch = graph.Scratch(description.embedding.device)
+        self._prompts: dict[int, tuple[torch.Tensor, Callable[[], Input]]] = {}  # by length: tokens over positions
 
     def new_pass(self, stepping: bool) -> Pass:
         return GpuPass(self.description, self.caches, stepping, device=self.device)
@@ -46,13 +51,42 @@ class GpuDecoder(FusedDecoder):
         with launch.collecting(found):
             for given in prompts:
                 size = min(given.tokens.shape[1], self._chunk())
+                inputs = self.tokens.new_zeros((2, len(self.tokens), self._padded(size) or size))
                 self.reset(Prompt.of(given.tokens))
-                self._extend(given.tokens[:, :size], given.positions[:, :size])
+                self.caches.reserve(inputs.shape[2])
+                self.new_pass(stepping=False).logits(self._prompt(inputs))
             self._step()
         self.device.prepare(found)
 
     def _capture(self) -> Callable[[], torch.Tensor]:
-        return graph.capture(self._step, self.tokens.device)
+        return graph.capture(self._step, self.tokens.device, self._scratch)
+
+    def _padded(self, tokens: int) -> int | None:
+        """The length of the graph for a short prompt: 16, 32, 48, 64, 96 and so on. A recurrence takes no padding."""
+        size = tokens + -tokens % max(16, 1 << max((tokens - 1).bit_length() - 2, 0))
+        return size if self.forgets_steps and size * len(self.tokens) <= _MOST_REPLAYED else None
+
+    def _run_chunk(self, run: Pass, tokens: torch.Tensor, positions: torch.Tensor, later: int) -> Input:
+        """Padding repeats the last token. Nothing sees its keys, and the next tokens overwrite them."""
+        self._progress[:, LENGTH] = self.caches.length
+        if (size := self._padded(count := tokens.shape[1])) is None:
+            return super()._run_chunk(run, tokens, positions, later)
+        self.caches.reserve(size, later)
+        inputs, replay = self._prompts.get(size) or self._capture_prompt(size)
+        inputs[:, :, :count] = given = torch.stack([tokens, positions])
+        inputs[:, :, count:] = given[:, :, -1:]
+        return run.rows_at(replay(), count - 1)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _capture_prompt(self, size: int) -> tuple[torch.Tensor, Callable[[], Input]]:
+        inputs = self.tokens.new_zeros((2, len(self.tokens), size))
+        self._prompts[size] = inputs, graph.capture(partial(self._prompt, inputs), inputs.device, self._scratch)
+        return self._prompts[size]
+
+    def _prompt(self, inputs: torch.Tensor) -> Input:
+        run = self.new_pass(stepping=False)
+        return run.all_blocks(run.embed(*inputs))
 
     def _step(self) -> torch.Tensor:
         with self.stepping():
@@ -107,12 +141,8 @@ class GpuPass(Pass):
     def _attend(self, index: int, mixer: Attention, qkv: list[torch.Tensor]) -> torch.Tensor:
         heads, caches = mixer.heads, self.caches
         out = qkv[0].new_empty((len(qkv[0]), heads.heads * heads.size))
-        given, cache = (self.device.gpu, heads, tuple(qkv), mixer.weights, self.cos_sin), caches.layers[index]
-        assert isinstance(cache, AttentionCache)
-        if self.stepping:
-            self._run(*attention.step(*given, caches.table[index], caches.progress, out))
-        else:
-            self._run(*prompt.prompt(*given, cache.rows, cache.base, caches.length, caches.progress, out))
+        given = heads, tuple(qkv), mixer.weights, self.cos_sin, caches.table[index], caches.progress, out
+        self._run(*(attention.step if self.stepping else prompt.prompt)(self.device.gpu, *given))
         return out
 
     def _recur(self, index: int, mixer: DeltaNet, projected: list[torch.Tensor]) -> torch.Tensor:

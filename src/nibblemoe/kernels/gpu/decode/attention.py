@@ -8,32 +8,22 @@ import torch
 import triton
 import triton.language as tl
 
-from nibblemoe.kernels import block
 from nibblemoe.kernels.block import Heads
 from nibblemoe.kernels.gpu.attention.tiles import LOWEST, normalise, online_softmax
-from nibblemoe.kernels.gpu.decode.heads import LOG2_E, coefficients, load_sink, norm_and_turn
+from nibblemoe.kernels.gpu.decode.heads import LOG2_E, coefficients, find, load_sink, norm_and_turn
 from nibblemoe.kernels.gpu.runtime import pdl
 from nibblemoe.kernels.gpu.runtime.launch import Launch
 from nibblemoe.kernels.tuning import decode as tuning
 from nibblemoe.kernels.tuning.device import Gpu
 
-_LENGTH, _START = tl.constexpr(block.LENGTH), tl.constexpr(block.START)
-_ADDRESS, _ROOM, _BASE = tl.constexpr(block.ADDRESS), tl.constexpr(block.ROOM), tl.constexpr(block.BASE)
 _ROWS = tl.constexpr(16)  # query heads of a program, the least that an MMA takes
 
 
 @triton.jit
 def _find(cache: tl.tensor, progress: tl.tensor, like: tl.tensor, kv_head: tl.tensor, A: tl.constexpr) -> tl.tuple:
     """One head's keys and values; the first row that the new token sees, and its own row."""
-    sequence, batch = tl.program_id(2), tl.num_programs(2)
-    address = tl.multiple_of(tl.load(cache + _ADDRESS, cache_modifier=".cg").to(like.dtype), 16)
-    room, base = tl.load(cache + _ROOM, cache_modifier=".cg"), tl.load(cache + _BASE, cache_modifier=".cg")
-    new = tl.load(progress + 4 * sequence + _LENGTH, cache_modifier=".cg") - 1
-    first = tl.load(progress + 4 * sequence + _START, cache_modifier=".cg")
-    if A.window:
-        first = tl.maximum(first, new - A.window + 1)
-    keys = address + (sequence * A.kv_heads + kv_head) * room * A.size
-    return keys, keys + batch * A.kv_heads * room * A.size, first - base.to(tl.int32), new - base.to(tl.int32)
+    keys, values, first, end = find(cache, progress, like, kv_head, A)
+    return keys, values, tl.maximum(first, end - A.window) if A.window else first, end - 1
 
 
 @triton.jit

@@ -1,9 +1,25 @@
-"""What attention's kernels share: QK-norm and RoPE on some heads of a token, and the softmax's sink and gate."""
+"""What attention's kernels share: finding the cache, QK-norm and RoPE on some heads of a token, and the sink."""
 
 import triton
 import triton.language as tl
 
+from nibblemoe.kernels import block
+
 LOG2_E = tl.constexpr(1.4426950408889634)
+_LENGTH, _START = tl.constexpr(block.LENGTH), tl.constexpr(block.START)
+_ADDRESS, _ROOM, _BASE = tl.constexpr(block.ADDRESS), tl.constexpr(block.ROOM), tl.constexpr(block.BASE)
+
+
+@triton.jit
+def find(cache: tl.tensor, progress: tl.tensor, like: tl.tensor, kv_head: tl.tensor, A: tl.constexpr) -> tl.tuple:
+    """Some heads' keys and values, for the sequence of the grid's last axis; the rows of its START and its LENGTH."""
+    sequence, batch = tl.program_id(2), tl.num_programs(2)
+    address = tl.multiple_of(tl.load(cache + _ADDRESS, cache_modifier=".cg").to(like.dtype), 16)
+    room, base = tl.load(cache + _ROOM, cache_modifier=".cg"), tl.load(cache + _BASE, cache_modifier=".cg").to(tl.int32)
+    start = tl.load(progress + 4 * sequence + _START, cache_modifier=".cg")
+    length = tl.load(progress + 4 * sequence + _LENGTH, cache_modifier=".cg")
+    keys = address + (sequence * A.kv_heads + kv_head) * room * A.size
+    return keys, keys + batch * A.kv_heads * room * A.size, start - base, length - base
 
 
 @triton.jit
