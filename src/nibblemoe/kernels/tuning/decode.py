@@ -89,4 +89,4 @@ def keys(heads: Heads, batch: int, gpu: Gpu) -> KeyTile:
 def prompt(heads: Heads, gpu: Gpu) -> PromptTile:
     if heads.padded > 128:
         return PromptTile(64, 32, 8, 2)
-    return PromptTile(128, 64, 8, 3) if gpu.wgmma else PromptTile(64, 64, 4, 2)
+    return PromptTile(128, 64, 8, 3) if gpu.wgmma else PromptTile(64, 32, 4, 2)
