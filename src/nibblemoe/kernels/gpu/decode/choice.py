@@ -38,20 +38,28 @@ def _best(scores: tl.tensor, noise: tl.tensor, temperature: tl.tensor, SIZE: tl.
 
 
 @triton.jit
-def _keys(values: tl.tensor, index: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """Distinct integers of 32 + BITS bits, in the order of a stable sort."""
+def _ranks(values: tl.tensor) -> tl.tensor:
+    """Unsigned integers in the order of the values."""
     bits = tl.where(values == 0, 0, values.to(tl.int32, bitcast=True))
-    return ((bits ^ (bits >> 31 & 0x7FFFFFFF)).to(tl.int64) + (1 << 31) << BITS) + index
+    return (bits ^ (bits >> 31 | -(1 << 31))).to(tl.uint32, bitcast=True)
 
 
 @triton.jit
 def _cut(keys: tl.tensor, weights: tl.tensor, wanted: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     """The largest key from which on the weights sum to `wanted`, or else 0."""
-    cut = tl.full([], 0, tl.int64)
-    for step in range(BITS):
-        trial = cut + (tl.full([], 1 << BITS - 1, tl.int64) >> step)
-        cut = tl.where(tl.sum(tl.where(keys >= trial, weights, 0), 0) >= wanted, trial, cut)
+    cut, bit = tl.full([], 0, tl.uint32), tl.full([], 1 << BITS - 1, tl.uint32)
+    while bit != 0:
+        cut = tl.where(tl.sum(tl.where(keys >= cut + bit, weights, 0), 0) >= wanted, cut + bit, cut)
+        bit >>= 1
     return cut
+
+
+@triton.jit
+def _fewest(ranks: tl.tensor, ids: tl.tensor, weights: tl.tensor, wanted: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Which of the best it takes for the weights to sum to `wanted`. Of a tie the later ids come first."""
+    cut = _cut(ranks, weights, wanted, 32)
+    order = tl.where(ranks == cut, ids + 1, tl.where(ranks > cut, (2 << BITS) - 1, 0)).to(tl.uint32)
+    return order >= _cut(order, weights, wanted, BITS + 1)
 
 
 @triton.jit
@@ -63,18 +71,17 @@ def _best_of_top(
     bucket, maxima = tl.arange(0, _BUCKETS), tl.full([_BUCKETS], float("-inf"), tl.float32)
     for first in tl.range(0, SIZE, _BUCKETS, loop_unroll_factor=4):
         maxima = tl.maximum(maxima, _load(scores, first + bucket, SIZE))
-    ranked = _keys(maxima, bucket, 12)
-    kept = ranked >= _cut(ranked, 1, _KEPT, 44)
+    kept = _fewest(_ranks(maxima), bucket, 1, _KEPT, 12)
     tl.store(chosen + tl.cumsum(kept.to(tl.int32), 0) - 1, bucket, kept)
     tl.debug_barrier()
     place = tl.arange(0, _KEPT << BITS - 12)
     ids = tl.load(chosen + place % _KEPT) + place // _KEPT * _BUCKETS
     values = _load(scores, ids, SIZE)
-    keys, top, luck = _keys(values, ids, BITS), tl.max(values, 0), tl.load(noise + ids, ids < SIZE, 1.0)
-    weights = tl.where(keys >> BITS >= _cut(keys >> BITS, 1, top_k, 32), tl.exp((values - top) / temperature), 0.0)
+    ranks, top = _ranks(values), tl.max(values, 0)
+    weights = tl.where(ranks >= _cut(ranks, 1, top_k, 32), tl.exp((values - top) / temperature), 0.0)
     if top_p < 1:
-        weights = tl.where(keys >= _cut(keys, weights, top_p * tl.sum(weights, 0), 32 + BITS), weights, 0.0)
-    merit = tl.where(weights >= min_p, weights / luck, 0.0)
+        weights = tl.where(_fewest(ranks, ids, weights, top_p * tl.sum(weights, 0), BITS), weights, 0.0)
+    merit = tl.where(weights >= min_p, weights / tl.load(noise + ids, ids < SIZE, 1.0), 0.0)
     return tl.min(tl.where(merit == tl.max(merit, 0), ids, SIZE - 1), 0), top
 
 
