@@ -2,7 +2,7 @@
 
     python -m benchmarks.model [MODEL ...] [--peers PEER ...] [--layers N] [--output FILE] [--plot FILE]
 
-Each checkpoint is written to the temporary folder and loaded from there. The first model also runs with `dense=`, at a
+Each checkpoint is written to the temporary folder and loaded from there. Qwen3-30B also runs with `dense=`, at a
 long context, in a batch, and in the peers. They start side by side, and are timed one after another.
 """
 
@@ -45,11 +45,11 @@ def _peers(folder: Path, names: list[str], options: str) -> Iterator[tuple[str, 
         yield name, {} if error else timed.result()
 
 
-def _contenders(folder: Path, first: bool, arguments: argparse.Namespace) -> Iterator[tuple[str, dict]]:
-    for dense in [None, "fp8", "nvfp4"] if first else [None]:
-        works = WORKS if first and not dense else [HEADLINE]
+def _contenders(folder: Path, everything: bool, arguments: argparse.Namespace) -> Iterator[tuple[str, dict]]:
+    for dense in [None, "fp8", "nvfp4"] if everything else [None]:
+        works = WORKS if everything and not dense else [HEADLINE]
         yield f'nibblemoe, dense="{dense}"' if dense else "nibblemoe", dict(ours.measure(folder, dense, works))
-    if first:
+    if everything:
         torch.cuda.empty_cache()
         yield from _peers(folder, [name for name in peers.PEERS if name in arguments.peers], arguments.vllm_options)
 
@@ -70,10 +70,10 @@ def main() -> None:
         sys.exit("this benchmark needs a CUDA device")
     machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}"
     run: dict = {"machine": machine + f", {arguments.layers} layers" * bool(arguments.layers), "results": {}}
-    for index, model in enumerate(arguments.models or MODELS):
+    for model in arguments.models or MODELS:
         with tempfile.TemporaryDirectory() as name:
             write_checkpoint(Path(name), model, arguments.layers)
-            for contender, results in _contenders(Path(name), index == 0, arguments):
+            for contender, results in _contenders(Path(name), model == "qwen3-30b", arguments):
                 run["results"].setdefault(model, {})[contender] = results
                 print(model, contender, results, file=sys.stderr, flush=True)
                 if arguments.output:

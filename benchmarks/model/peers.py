@@ -14,8 +14,8 @@ from benchmarks.model.work import FEW_STEPS, STEPS, Work, generator, time_calls
 PEERS = {
     "vllm": ("vLLM", "auto"),
     "vllm-marlin": ("vLLM", "marlin"),
-    "transformers": ("transformers, bf16", None),
-    "transformers-graph": ("transformers, bf16", "batched_mm"),
+    "transformers": ("transformers, bf16", "grouped_mm"),
+    "transformers-graph": ("transformers, bf16", "grouped_mm"),
 }
 
 
@@ -56,7 +56,7 @@ def _offline(engine: Any, work: Work) -> Any:
     return lambda count: engine.generate(prompts, SamplingParams(max_tokens=count, **greedy), use_tqdm=False)
 
 
-def _bfloat16(folder: Path, experts: str | None, layers: int | None = None) -> Any:
+def _bfloat16(folder: Path, experts: str, layers: int | None = None) -> Any:
     """The same shape with transformers' own random weights."""
     config = transformers.AutoConfig.from_pretrained(folder, **{"num_hidden_layers": layers} if layers else {})
     del config.quantization_config
@@ -75,7 +75,6 @@ def _graph(model: Any, work: Work) -> Any:
     tokens = work.prompts().cuda()
 
     def generate(count: int) -> None:
-        model.set_experts_implementation("grouped_mm")  # batched_mm copies an expert for each pair
         logits = decoder.prefill(tokens)
         for _ in range(count - 1):
             logits = decoder.step(logits.argmax(-1, keepdim=True))
