@@ -19,11 +19,14 @@ PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses $(WORKE
 OLDEST_PYTEST := PYTHONPATH=$(CURDIR)/.transformers $(PYTEST) -p no:huggingface_hub
 WHOLE_MODELS := tests/integrations/transformers tests/released/test_models.py tests/cli/test_generate.py tests/cli/test_chat.py
 WHOLE_MODELS += tests/published/test_models.py tests/calibration/test_job.py
+ON_ARM := $(foreach name,bits block memory,tests/kernels/cpu/test_$(name).py) tests/layers/test_int8.py
 ENVIRONMENT := $(VENV)/.installed
 PEERS := $(NIBBLEMOE_PEERS)/.fetched
+LLAMA_CPP := $(NIBBLEMOE_PEERS)/llama.cpp/.built
 
 .PHONY: demo answer test test-transformers test-families test-interpreter test-architectures test-vllm test-lm-eval lint peers compile-check
 .PHONY: benchmark benchmark-ops benchmark-model benchmark-shards benchmark-cpu benchmark-serve benchmark-calibrate
+.PHONY: test-arm llama-cpp
 
 # One layer, checked and timed: on the GPU if there is one, else on the CPU.
 demo: $(ENVIRONMENT)
@@ -58,6 +61,15 @@ test-interpreter: $(ENVIRONMENT)
 test-architectures: $(ENVIRONMENT)
 	NIBBLEMOE_ARCHITECTURES=all $(BIN)/python -m pytest tests/tools/test_compile_check.py $(ARGS)
 
+# The CPU's kernels on ARM, with NEON in qemu-user. Needs Linux, qemu-aarch64 and micromamba.
+# Left out: tests that compile another instruction set, or start a process.
+test-arm: .arm/.installed
+	PYTHONPATH=$(CURDIR)/.arm/packages:$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])') \
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 NIBBLEMOE_CPU_KERNEL=neon NUMBA_CPU_NAME=neoverse-n1 NUMBA_CPU_FEATURES= \
+	qemu-aarch64 -cpu neoverse-n1 -L .arm/aarch64-conda-linux-gnu/sysroot \
+	-E LD_LIBRARY_PATH=$(CURDIR)/.arm/lib \
+	.arm/bin/python -m pytest $(ON_ARM) -k "not (avx or portable or wide or pytorch or scratch or outside or shared)" $(ARGS)
+
 # The plug-in against vLLM's own classes, on the CPU. Run it whenever the plug-in or the layer's API changes.
 test-vllm: $(VLLM_VENV)/.installed
 	$(VLLM_VENV)/bin/python -m pytest tests/integrations/vllm/real $(ARGS)
@@ -73,6 +85,9 @@ lint: $(ENVIRONMENT)
 
 # Marlin, Humming and triton_kernels, from their official wheels.
 peers: $(PEERS)
+
+# llama.cpp for this processor, and Granite as its files. Needs CMake and a C++ compiler, and takes 5 GB.
+llama-cpp: $(LLAMA_CPP)
 
 # Needs a GPU, and for Humming the CUDA toolkit's headers. The tables and the plot are written even if a check fails.
 benchmark: $(PEERS)
@@ -95,7 +110,7 @@ benchmark-shards: $(ENVIRONMENT)
 	$(BIN)/python -m benchmarks.shards measure build/shards.json
 	$(BIN)/python -m benchmarks.shards estimate build/shards.json $(ARGS)
 
-# ARGS is layer, scaling or decode.
+# ARGS is layer or scaling; or decode, bf16, busy or quality, with a checkpoint. decode and quality need llama-cpp.
 benchmark-cpu: $(ENVIRONMENT)
 	$(BIN)/python -m benchmarks.cpu $(or $(ARGS),layer)
 
@@ -135,6 +150,19 @@ $(VLLM_VENV)/.installed: requirements-vllm.txt pyproject.toml
 .lm-eval/.installed: requirements-lm-eval.txt | $(ENVIRONMENT)
 	rm -rf .lm-eval
 	$(PIP) --no-deps --no-compile --target .lm-eval --requirement requirements-lm-eval.txt
+	touch $@
+
+# Pure Python comes from .venv. PyPI's later builds of torch for ARM need CUDA's libraries.
+.arm/.installed: requirements-dev.txt | $(ENVIRONMENT)
+	rm -rf .arm
+	micromamba create --quiet --yes --no-pyc --prefix $(CURDIR)/.arm --platform linux-aarch64 --channel conda-forge \
+	  sysroot_linux-aarch64 libstdcxx python=$$($(BIN)/python -c 'import sys; print(*sys.version_info[:2], sep=".")')
+	$(PIP) --no-deps --target .arm/packages --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+	  torch==2.10.0 $$($(BIN)/python -m pip freeze | grep -E '^(llvmlite|numba|numpy|safetensors)==')
+	touch $@
+
+$(LLAMA_CPP): benchmarks/cpu/build_llama.py | $(ENVIRONMENT)
+	$(BIN)/python -m benchmarks.cpu.build_llama
 	touch $@
 
 $(PEERS): benchmarks/peers/__init__.py benchmarks/peers/fetch.py | $(ENVIRONMENT)

@@ -1,4 +1,4 @@
-"""Check and time the CPU kernel, with its peers in the same run: python -m benchmarks.cpu {layer,scaling,decode}
+"""Check and time the CPU kernel, with its peers in the same run: python -m benchmarks.cpu COMMAND
 
 Every contender gets torch.get_num_threads() threads. The status is 1 if a result is wrong or a target is missed.
 """
@@ -6,14 +6,20 @@ Every contender gets torch.get_num_threads() threads. The status is 1 if a resul
 import argparse
 import platform
 import sys
-from pathlib import Path
 
 import torch
 import transformers
 
-from benchmarks.cpu import decode, layer, scaling
+from benchmarks.cpu import decode, layer, quality, scaling
 from nibblemoe.kernels.cpu import kernel_for
 from nibblemoe.measure.shapes import SHAPES
+
+_ON_GRANITE = {
+    "decode": ("a whole model's decoding and prefill, beside llama.cpp", decode.beside_llama),
+    "bf16": ("its decoding, beside the bf16 model in transformers", decode.beside_transformers),
+    "busy": ("its step, while another process takes a core", decode.with_a_core_busy),
+    "quality": ("its KL, beside llama.cpp's", quality.run),
+}
 
 
 def main() -> int:
@@ -23,11 +29,11 @@ def main() -> int:
     one.add_argument("--shape", choices=SHAPES, default="qwen3-30b")
     one.add_argument("--tokens", type=int, nargs="+", default=[1, 8, 64, 512])
     commands.add_parser("scaling", help="time and scratch memory with ten times the experts or tokens")
-    model = commands.add_parser("decode", help="a whole model, beside the bf16 model in transformers")
-    model.add_argument("checkpoint", help="written by `nibblemoe quantize`")
-    model.add_argument("--baseline", default=decode.GRANITE, help="the 16-bit model that it was made from")
-    model.add_argument("--gguf", type=Path, nargs="+", default=[], help="the same model, for llama.cpp")
-    model.add_argument("--llama-bench", default="llama-bench", help="the program")
+    for name, (purpose, _) in _ON_GRANITE.items():
+        model = commands.add_parser(name, help=purpose)
+        model.add_argument("checkpoint", help="Granite 3.1 1B, written by `nibblemoe quantize`")
+        if name != "quality":
+            model.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
     kernel = kernel_for("nvfp4", "w4a16")
@@ -40,7 +46,7 @@ def main() -> int:
         elif arguments.command == "scaling":
             missed = scaling.run()
         else:
-            missed = decode.run(arguments.checkpoint, arguments.baseline, arguments.gguf, arguments.llama_bench)
+            missed = _ON_GRANITE[vars(arguments).pop("command")][1](**vars(arguments))
     for target in missed:
         print(f"missed: {target}")
     return 1 if missed else 0

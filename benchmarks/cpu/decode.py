@@ -1,75 +1,111 @@
-"""Greedy decoding of one sequence: the FP4 model, the bf16 model in each of its settings, and llama.cpp."""
+"""Granite through `model.generate`, in turns with llama.cpp and with transformers in bf16."""
 
-import json
 import statistics
 import subprocess
+import sys
 import time
-from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
+import nibblemoe as nm
+from benchmarks.cpu import llama
 from benchmarks.cpu.harness import SETTINGS, Setting, print_heading, print_row
-from nibblemoe.integrations import load_model
-from nibblemoe.integrations.transformers.cpu_linear import CpuLinear
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-PROMPT = "The history of the printing press begins"
-NEW_TOKENS, ROUNDS, TARGET = 32, 3, 1.7
-OURS = "nibblemoe"
+NEW_TOKENS, PROMPT_TOKENS = 64, 512
+# The options of `load_model`, what is in Q4_0 in the peer's file, and the speed-ups wanted in decoding and prefill.
+ROWS = {
+    "default": ({}, "experts", (1.1, 2.2)),
+    "w4i8": ({"precision": "w4i8"}, "experts", (1.0, 0)),
+    'w4i8, dense="nvfp4"': ({"precision": "w4i8", "dense": "nvfp4", "method": "search"}, "throughout", (1.1, 2.2)),
+}
+_MOST_SLOWING = 3
 
 
-class _Clock:
+class _Clock(list):
     """A streamer for `generate`, which is handed the prompt and then each new token."""
 
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
     def put(self, tokens: torch.Tensor) -> None:
-        self.times.append(time.perf_counter())
+        self.append(time.perf_counter())
 
     def end(self) -> None:
         pass
 
 
-def run(checkpoint: str, baseline: str, ggufs: Sequence[Path], llama_bench: str) -> list[str]:
+def load(checkpoint: str, **options: str) -> PreTrainedModel:
+    model = nm.load_model(checkpoint, **options)
+    if (path := nm.decoding_path(model)).name != "fused":
+        raise SystemExit(f"{checkpoint} does not take the fused step: {path.reason}")
+    return model
+
+
+def _times(model: PreTrainedModel, prompt_tokens: int, new_tokens: int) -> list[float]:
+    """From the call to each new token. The prompt is random, as llama.cpp's is."""
+    prompt = torch.randint(model.config.vocab_size, (1, prompt_tokens), generator=torch.Generator().manual_seed(0))
+    given = {"attention_mask": torch.ones_like(prompt), "min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
+    clock, start = _Clock(), time.perf_counter()
+    model.generate(prompt, **given, do_sample=False, streamer=clock)
+    return [each - start for each in clock[1:]]
+
+
+def _decoding(model: PreTrainedModel, steps: int = NEW_TOKENS) -> float:
+    times = _times(model, 1, steps + 1)
+    return steps / (times[-1] - times[0])
+
+
+def _rates(model: PreTrainedModel) -> tuple[float, float]:
+    return _decoding(model), PROMPT_TOKENS / _times(model, PROMPT_TOKENS, 1)[0]
+
+
+def beside_llama(checkpoint: str, rounds: int) -> list[str]:
     """Print the table, and return the targets that were missed."""
-    tokenizer = AutoTokenizer.from_pretrained(baseline)
-    prompt = tokenizer(PROMPT, return_tensors="pt")
-    ours, theirs = load_model(checkpoint), AutoModelForCausalLM.from_pretrained(baseline, dtype=torch.bfloat16)
-    ours_plain, texts = load_model(checkpoint), {}
-    for module in ours_plain.modules():
-        if type(module) is CpuLinear:
-            module.__class__ = torch.nn.Linear
+    contenders = {name: partial(_rates, load(checkpoint, **options)) for name, (options, *_) in ROWS.items()}
+    for measure in contenders.values():
+        measure()
+    contenders |= {peer: partial(llama.rates, peer, NEW_TOKENS, PROMPT_TOKENS) for _, peer, _ in ROWS.values()}
+    turns = [{name: measure() for name, measure in contenders.items()} for _ in range(rounds)]
+    print_heading("nibblemoe", "llama.cpp's Q4_0", "Work", "Ours, tokens/s", "Theirs", "Speed-up", "Range")
+    missed = []
+    for name, (_, peer, targets) in ROWS.items():
+        for index, work in enumerate(("decode", "prefill")):
+            ours, theirs = (statistics.median(turn[each][index] for turn in turns) for each in (name, peer))
+            gains = [turn[name][index] / turn[peer][index] for turn in turns]
+            spread = f"{min(gains):.2f} to {max(gains):.2f}"
+            print_row(name, peer, work, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}", spread)
+            missed += [f"a speed-up of {targets[index]} in {work}, {name}"] * (ours < targets[index] * theirs)
+    return missed
 
-    def generate(name: str, model: PreTrainedModel) -> float:
-        """Tokens a second, from the median step after the prompt's."""
-        clock, lengths = _Clock(), {"min_new_tokens": NEW_TOKENS + 1, "max_new_tokens": NEW_TOKENS + 1}
-        texts[name] = tokenizer.decode(model.generate(**prompt, **lengths, do_sample=False, streamer=clock)[0])
-        return 1 / torch.tensor(clock.times[1:], dtype=torch.float64).diff().median().item()
 
-    def generate_in(setting: Setting) -> float:
+def beside_transformers(checkpoint: str, rounds: int) -> list[str]:
+    """Decoding, in the peer's fastest setting."""
+    ours, theirs = load(checkpoint), AutoModelForCausalLM.from_pretrained(llama.GRANITE, dtype=torch.bfloat16)
+
+    def rate(setting: Setting, steps: int) -> float:
         theirs.set_experts_implementation(setting.experts)
         with setting.applied():
-            return generate(str(setting), theirs)
+            return _decoding(theirs, steps)
 
-    peers = {f"transformers, bf16, {setting}": partial(generate_in, setting) for setting in SETTINGS}
-    others = {f"{OURS}, with PyTorch's dense layers": partial(generate, "plain", ours_plain)}
-    others |= {f"llama.cpp, {path.name}": partial(_llama_rate, llama_bench, path) for path in ggufs}
-    contenders = {OURS: partial(generate, OURS, ours)} | peers | others
-    rounds = [{name: measure() for name, measure in contenders.items()} for _ in range(ROUNDS)]
-    rates = {name: statistics.median(each[name] for each in rounds) for name in contenders}
-    fastest = max(rates[name] for name in peers)
-    print_heading("Model", "Tokens a second", "Speed-up over the fastest bf16")
-    for name, rate in rates.items():
-        print_row(name, f"{rate:.1f}", f"{rate / fastest:.2f}")
-    print(f"\nFP4:  {texts[OURS]!r}\nbf16: {texts[str(SETTINGS[0])]!r}")
-    return [f"a speed-up of {TARGET}"] if rates[OURS] < TARGET * fastest else []
+    rate(SETTINGS[0], 16)  # which brings most weights into memory
+    fastest = max(SETTINGS, key=partial(rate, steps=8))
+    turns = [(_decoding(ours), rate(fastest, NEW_TOKENS)) for _ in range(rounds)]
+    rates = [statistics.median(each) for each in zip(*turns, strict=True)]
+    print_heading("Setting", "Ours, tokens/s", "Theirs", "Speed-up")
+    print_row(fastest, *(f"{each:.1f}" for each in rates), f"{rates[0] / rates[1]:.2f}")
+    return []
 
 
-def _llama_rate(program: str, gguf: Path) -> float:
-    options = f"-p 0 -n {NEW_TOKENS} -r 3 -ngl 0 -t {torch.get_num_threads()} -o json".split()
-    done = subprocess.run([program, "-m", gguf, *options], capture_output=True, text=True, check=True)
-    return statistics.median(json.loads(done.stdout)[0]["samples_ts"])
+def with_a_core_busy(checkpoint: str, rounds: int) -> list[str]:
+    """Another process spins. That takes a core only if PyTorch has a thread for each."""
+    model, turns = load(checkpoint), []
+    for _ in range(rounds):
+        alone = _decoding(model)
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+            try:
+                turns.append((alone, _decoding(model)))
+            finally:
+                other.kill()
+    alone, busy = (statistics.median(each) for each in zip(*turns, strict=True))
+    print_heading("A step alone, ms", "With a core busy", "Ratio")
+    print_row(f"{1e3 / alone:.1f}", f"{1e3 / busy:.1f}", f"{alone / busy:.2f}")
+    return [f"a step at most {_MOST_SLOWING} times as long"] * (alone > _MOST_SLOWING * busy)

@@ -15,7 +15,8 @@ from nibblemoe.measure.shapes import SHAPES, Shape
 from nibblemoe.measure.timing import mean_work
 
 RUNS = 5
-SPEED_TARGETS, BANDWIDTH_TARGET = {1: 4.0, 512: 1.0}, 0.5  # for qwen3-30b; the second at one token
+# For qwen3-30b. At one token the peer reads 3.5 times the bytes, at best at the memory's bandwidth, and we at half.
+SPEED_TARGETS, BANDWIDTH_TARGET = {1: 1.75, 512: 1.0}, 0.5
 _BATCHED_PAIRS = 16  # batched_mm copies an expert for each pair
 _CONTENDING = 2  # a setting that takes longer than this many times the fastest's at first is not timed again
 _PEER_TOLERANCE = 3e-2  # it rounds its weights and each step to bf16

@@ -1,6 +1,7 @@
 """What only the CPU's fused step has. Without a GPU, `test_fused` and `test_generate` run it too."""
 
 import sys
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -10,6 +11,7 @@ import nibblemoe as nm
 from nibblemoe.generation.decoder import Prompt
 from nibblemoe.integrations.transformers import paths
 from nibblemoe.kernels.cpu import choice, queue
+from nibblemoe.layers.unpacked import Matrix, UnpackedExperts
 from tests.builders import same_bits
 from tests.integrations.transformers.decoding import (
     INTERPRETED,
@@ -113,6 +115,17 @@ def test_layers_that_have_no_compiled_kernel_run_between_the_others(tmp_path):
     assert errors(given, sampled(model, given, 5), *plain(folder, model))[0].max() < 1e-4
 
 
+def test_experts_in_16_bits_run_between_the_compiled_calls(folder):
+    model, given = load(folder("glm4_moe")), padded(5, 3)
+    references, holder = plain(folder("glm4_moe"), model), model.model.layers[1].mlp.experts
+    stored = references[0].model.layers[1].mlp.experts
+    matrices = zip(*stored.gate_up_proj.bfloat16().chunk(2, 1), stored.down_proj.bfloat16(), strict=True)
+    experts = [dict(zip(("gate", "up", "down"), map(Matrix, each), strict=True)) for each in matrices]
+    holder.packed = UnpackedExperts(experts, replace(holder.packed._whole, format="bf16"), torch.device("cpu"))
+    assert nm.decoding_path(model) == ("fused", "")
+    assert errors(given, sampled(model, given, 5), *references)[0].max() < 1e-4
+
+
 def test_a_nan_weight_gives_nan_logits_and_no_stray_expert(folder):
     model = load(folder("glm4_moe"))
     decoder = paths.decoders_of(model).fused(1)
@@ -129,6 +142,7 @@ def test_what_the_kernels_cannot_take_is_named(folder, tmp_path, monkeypatch, ca
     assert generate(model, padded(3), 2).sequences.shape == (1, 5)
     assert caplog.text.count(reason) == 1
     model = load(folder("gpt_oss"))
+    assert nm.decoding_path(model).name == "fused"
     with torch.autocast("cpu"):
         assert nm.decoding_path(model) == ("eager", "autocast is on")
     monkeypatch.setenv(choice.SWITCH, choice.PLAIN)

@@ -7,11 +7,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from llvmlite import binding
 
 import nibblemoe
 from nibblemoe import Fp4Linear
 from nibblemoe.kernels.cpu import choice
 from nibblemoe.kernels.cpu.instructions import fastest
+from nibblemoe.kernels.cpu.jit import features_of
 from tests.builders import identity
 from tests.conftest import can_run
 
@@ -57,11 +59,25 @@ def finish(process):
         ("avx2 fma f16c avx512f avx512bw avx512bf16", "avx512"),
         ("avx2 fma f16c sse4a", "avx2"),
         ("avx2", "portable"),
+        ("neon dotprod", "neon"),
         ("neon", "portable"),
     ],
 )
 def test_the_choice_follows_the_processor(features, name):
     assert fastest(frozenset(features.split())).name == name
+
+
+@pytest.mark.parametrize(
+    ("triple", "processor", "name"),
+    [
+        ("arm64-apple-darwin", "apple-m1", "neon"),
+        ("aarch64-linux-gnu", "neoverse-n1", "neon"),
+        ("aarch64-linux-gnu", "cortex-a72", "portable"),
+    ],
+)
+def test_on_arm_it_follows_the_processors_name(triple, processor, name):
+    binding.initialize_all_targets(), binding.initialize_all_asmprinters()
+    assert fastest(features_of(triple, processor, "")).name == name
 
 
 def test_the_switch_forces_an_instruction_set(instructions):

@@ -1,5 +1,6 @@
 """A cheap summary of all that a captured step assumes of a model, taken on each call to see that it still holds."""
 
+import os
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 from nibblemoe.generation.graph import NotCapturable
+from nibblemoe.kernels.cpu.choice import SWITCH
 
 _NUMBERS = frozenset([int, float, bool, str, type(None), torch.dtype])
 
@@ -21,7 +23,7 @@ def signature(model: Any) -> list[Any]:
         raise NotCapturable("a global forward hook is registered")
     if torch.is_autocast_enabled(model.device.type):
         raise NotCapturable("autocast is on")
-    found: list[Any] = [repr(vars(model.config.get_text_config()))]
+    found: list[Any] = [repr(vars(model.config.get_text_config())), os.environ.get(SWITCH)]
     pending: list[nn.Module] = [model]
     while pending:
         state = vars(module := pending.pop())

@@ -30,7 +30,7 @@ class InstructionSet:
     @property
     def looks_up_bytes(self) -> bool:
         """Its fastest table holds 16 bytes."""
-        return self.name == "avx2"
+        return self.name in ("avx2", "neon")
 
 
 INSTRUCTION_SETS = {
@@ -39,6 +39,7 @@ INSTRUCTION_SETS = {
         InstructionSet("avx512_bf16", frozenset({"avx512f", "avx512bw", "avx512bf16"}), 16, 4, streamed=4, group=6),
         InstructionSet("avx512", frozenset({"avx512f"}), 16, 4, streamed=4, group=6),
         InstructionSet("avx2", frozenset({"avx2", "fma", "f16c"}), 8, 2, streamed=3, group=6),
+        InstructionSet("neon", frozenset({"neon", "dotprod"}), 8, 2, streamed=3, group=6),
         InstructionSet("portable", frozenset(), 8, 2, streamed=2, group=4),
     )
 }

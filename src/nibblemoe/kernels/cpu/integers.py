@@ -15,6 +15,7 @@ from nibblemoe.kernels.cpu.jobs import RECORD_COLUMNS, Bytes, Floats, Longs, rec
 from nibblemoe.kernels.cpu.loops import Loops
 from nibblemoe.kernels.cpu.records import OFFSET, PART_WORDS
 from nibblemoe.kernels.cpu.vectors import FLOAT, INT, LONG
+from nibblemoe.kernels.layouts.strips import STRIP_ROWS
 
 _TABLE = [OFFSET + sign * int(2 * value) for sign in (1, -1) for value in MAGNITUDES]
 _stride = inner(record_stride)
@@ -58,59 +59,65 @@ class _IntegerLoops(Loops):
             row = vectors.at(inputs, builder.mul(vectors.load(LONG, index, token.index), stride))
             builder.store(row, vectors.at(rows, token.index))
 
-        def each_record(body: Callable[..., None]) -> None:
-            records, size = self._variant.format.block // RECORD_COLUMNS, record_words(self._variant.parts)
-            with cgutils.for_range(builder, blocks) as loop:
-                self._prefetch(ahead, loop.index)
-                places = self._places(weights, strips, blocks, loop.index)
-                scales = self._scales(places, unit)
-                for record in range(records):
-                    start = builder.add(builder.mul(loop.index, LONG(records * size)), LONG(record * size))
-                    words = [self._words(places, 2 * record + word, 0) for word in range(2)]
-                    codes = [
-                        [vectors.look_up(_TABLE, half) for word in own for half in vectors.nibbles(word)]
-                        for own in zip(*words, strict=True)
-                    ]
-                    body(start, codes, scales)
+        size = record_words(self._variant.parts)
+        count = builder.mul(blocks, LONG(records := self._variant.format.block // RECORD_COLUMNS))
 
-        def all_tokens(start: ir.Value, codes: Sequence[Sequence[ir.Value]], scales: Sequence[ir.Value]) -> None:
-            with cgutils.for_range(builder, tokens) as token:
-                own = vectors.at(acc, builder.mul(token.index, LONG(self._panel_rows)))
-                totals = [
-                    builder.bitcast(vectors.at(own, row), vectors.floats.as_pointer()) for row in self._first_rows
-                ]
-                self._add_record(vectors.at(builder.load(vectors.at(rows, token.index)), start), codes, scales, totals)
+        def place_of(record: ir.Value) -> list[ir.Value]:
+            return self._places(weights, strips, blocks, builder.udiv(record, LONG(records)))
+
+        def codes_of(record: ir.Value) -> list[list[ir.Value]]:
+            self._prefetch(ahead, builder.udiv(record, LONG(records)))
+            start = builder.mul(builder.urem(record, LONG(records)), LONG(STRIP_ROWS * RECORD_COLUMNS // 2))
+            places = [vectors.at(place, start) for place in place_of(record)]
+            words = zip(*(self._words(places, word, 0) for word in range(2)), strict=True)
+            return [[vectors.look_up(_TABLE, half) for word in own for half in vectors.nibbles(word)] for own in words]
+
+        def record_of(token: ir.Value, record: ir.Value) -> ir.Value:
+            return vectors.at(builder.load(vectors.at(rows, token)), builder.mul(record, LONG(size)))
+
+        def totals_of(token: ir.Value) -> list[ir.Value]:
+            own = vectors.at(acc, builder.mul(token, LONG(self._panel_rows)))
+            return [builder.bitcast(vectors.at(own, row), vectors.floats.as_pointer()) for row in self._first_rows]
 
         with builder.if_else(builder.icmp_signed("==", tokens, LONG(1))) as (one, more):
             with one, self._accumulators(1, acc, resume=False) as (totals,):
-                first = builder.load(rows)
-                each_record(
-                    lambda start, codes, scales: self._add_record(vectors.at(first, start), codes, scales, totals)
-                )
-            with more:
-                each_record(all_tokens)
+                # A record's sums are added in the next one's turn. As one chain they are more than a core looks ahead.
+                def finish(record: ir.Value) -> None:
+                    scales = self._scales(place_of(record), unit)
+                    self._add_sums(record_of(LONG(0), record), list(map(builder.load, held)), scales, totals)
 
-    def _add_record(
-        self, record: ir.Value, codes: Sequence[Sequence[ir.Value]], scales: Sequence[ir.Value],
-        totals: Sequence[ir.Value],
-    ) -> None:  # fmt: skip
-        builder, vectors, parts = self._builder, self._vectors, self._variant.parts
+                first = self._sums(record_of(LONG(0), LONG(0)), codes_of(LONG(0)))
+                held = [cgutils.alloca_once_value(builder, value) for value in first]
+                with cgutils.for_range(builder, count, start=LONG(1)) as loop:
+                    finish(builder.sub(loop.index, LONG(1)))
+                    for value, variable in zip(
+                        self._sums(record_of(LONG(0), loop.index), codes_of(loop.index)), held, strict=True
+                    ):
+                        builder.store(value, variable)
+                finish(builder.sub(count, LONG(1)))
+            with more, cgutils.for_range(builder, count) as loop:
+                codes, scales = codes_of(loop.index), self._scales(place_of(loop.index), unit)
+                with cgutils.for_range(builder, tokens) as token:
+                    record = record_of(token.index, loop.index)
+                    self._add_sums(record, self._sums(record, codes), scales, totals_of(token.index))
 
-        def word(kind: ir.Type, place: int) -> ir.Value:
-            return vectors.spread(vectors.load(kind, record, place))
-
-        def dots(part: int) -> list[ir.Value]:
+    def _sums(self, record: ir.Value, codes: Sequence[Sequence[ir.Value]]) -> list[ir.Value]:
+        builder, vectors, totals = self._builder, self._vectors, list[ir.Value]()
+        for part in range(self._variant.parts):
             sums: list[ir.Value] = []
             for place, own in enumerate(zip(*codes, strict=True)):
-                columns = word(INT, PART_WORDS * part + place)
+                columns = vectors.spread(vectors.load(INT, record, PART_WORDS * part + place))
                 products = [vectors.byte_products(each, columns) for each in own]
                 sums = list(map(builder.add, sums, products)) or products
-            return [vectors.word_sums(each, 8 * part) for each in sums]
+            sums = [vectors.word_sums(each, 8 * part) for each in sums]
+            totals = list(map(builder.add, totals, sums)) or sums
+        return totals
 
-        sums = dots(0)
-        for part in range(1, parts):
-            sums = list(map(builder.add, sums, dots(part)))
-        scale, correction = word(FLOAT, PART_WORDS * parts), word(FLOAT, PART_WORDS * parts + 1)
+    def _add_sums(
+        self, record: ir.Value, sums: Sequence[ir.Value], scales: Sequence[ir.Value], totals: Sequence[ir.Value]
+    ) -> None:
+        builder, vectors, parts = self._builder, self._vectors, self._variant.parts
+        scale, correction = (vectors.spread(vectors.load(FLOAT, record, PART_WORDS * parts + i)) for i in range(2))
         for own, weight_scale, total in zip(sums, scales, totals, strict=True):
             if parts == 1:
                 value = vectors.multiply_add(builder.sitofp(own, vectors.floats), scale, correction)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
@@ -25,6 +25,16 @@ _SOURCES = (
 )  # whose code or constants end up in compiled code
 _OPTIONS = {"error_model": "numpy", "boundscheck": False, "_nrt": False}
 _INNER = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True, **_OPTIONS}
+_DOT_PRODUCT = """
+declare i32 @llvm.vector.reduce.add.v16i32(<16 x i32>)
+define i32 @dot(<16 x i8> %a, <16 x i8> %b) {
+  %x = sext <16 x i8> %a to <16 x i32>
+  %y = sext <16 x i8> %b to <16 x i32>
+  %products = mul <16 x i32> %x, %y
+  %sum = call i32 @llvm.vector.reduce.add.v16i32(<16 x i32> %products)
+  ret i32 %sum
+}
+"""
 
 # For functions that only compiled code calls. The second lets LLVM fuse multiply-adds, and the third also choose the
 # order of sums, once, as it compiles.
@@ -43,7 +53,18 @@ class Compiled:
 
 def processor_features() -> frozenset[str]:
     """Those that Numba compiles for: the host's, unless NUMBA_CPU_FEATURES says otherwise."""
-    return frozenset(feature[1:] for feature in _target()[2].split(",") if feature.startswith("+"))
+    return features_of(*_target())
+
+
+@cache
+def features_of(triple: str, processor: str, listed: str) -> frozenset[str]:
+    """On ARM, LLVM lists only some. Whether it knows of the dot product shows in how it compiles one."""
+    features = {feature[1:] for feature in listed.split(",") if feature.startswith("+")}
+    if triple.startswith(("aarch64", "arm64")):
+        machine = binding.Target.from_triple(triple).create_target_machine(processor, listed)
+        has_dot = "sdot" in machine.emit_assembly(binding.parse_assembly(_DOT_PRODUCT))
+        features |= {"neon", "dotprod"} if has_dot else {"neon"}
+    return frozenset(features)
 
 
 def compile_function(function: Callable[..., Any], variant: str = "") -> Compiled:

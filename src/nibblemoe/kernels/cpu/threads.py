@@ -25,12 +25,6 @@ def parallel_for() -> Any:
     return function
 
 
-def on_threads(function: int, job: ctypes.Array, threads: int) -> None:
-    """Call the C function `function(thread, _, job)` on up to `threads` threads, each with its own `thread`."""
-    if parallel_for()(0, threads, 1, function, job):
-        raise RuntimeError(f"PyTorch could not run the CPU kernel on {threads} threads")
-
-
 def fork_safe(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """GNU OpenMP keeps a team for each thread, and the thread that forked would wait for its lost team for ever."""
 
@@ -49,6 +43,13 @@ def fork_safe(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _
         return stand_in.submit(run).result()
 
     return safe
+
+
+@fork_safe
+def on_threads(function: int, job: ctypes.Array, threads: int) -> None:
+    """Call the C function `function(thread, _, job)` on up to `threads` threads, each with its own `thread`."""
+    if parallel_for()(0, threads, 1, function, job):
+        raise RuntimeError(f"PyTorch could not run the CPU kernel on {threads} threads")
 
 
 if hasattr(os, "register_at_fork"):

@@ -101,6 +101,8 @@ class Vectors:
         builder, kind = self.builder, self.all_bytes
         if self.name == "avx2":
             return self._call("llvm.x86.avx2.pshuf.b", kind, kind(2 * list(table)), indices)
+        if self.name == "neon":
+            return self._by_halves("llvm.aarch64.neon.tbl1.v16i8", kind(2 * list(table)), indices)
         found = [kind(value) for value in table]
         for bit in range(4):
             clear = builder.icmp_unsigned("==", builder.and_(indices, kind(1 << bit)), kind(0))
@@ -112,6 +114,9 @@ class Vectors:
         builder, shorts = self.builder, self.all_shorts
         if self.name == "avx2":
             return self._call("llvm.x86.avx2.pmadd.ub.sw", shorts, small, builder.bitcast(signed, self.all_bytes))
+        if self.name == "neon":
+            both = (builder.bitcast(each, self.all_bytes) for each in (small, signed))
+            return self._by_halves("llvm.aarch64.neon.sdot.v4i32.v16i8", self.ints(0), *both)
         return builder.add(*map(builder.mul, self._halves(small, shorts), self._halves(signed, shorts)))
 
     def word_sums(self, products: ir.Value, shift: int) -> ir.Value:
@@ -123,7 +128,7 @@ class Vectors:
                 shift - free,
             )
         else:
-            sums = self.builder.add(*self._halves(products, self.ints))
+            sums = products if self.name == "neon" else self.builder.add(*self._halves(products, self.ints))
         return self.builder.shl(sums, self.ints(shift))
 
     def code_pairs(self, words: ir.Value, position: int) -> ir.Value:
@@ -166,6 +171,18 @@ class Vectors:
 
     def values(self, bits: ir.Value) -> ir.Value:
         return self.builder.bitcast(bits, self.floats)
+
+    def _by_halves(self, name: str, *arguments: ir.Value) -> ir.Value:
+        """An instruction of 128 bits, on vectors of 256. Its result is of its first argument's type."""
+        results = []
+        for half in range(2):
+            sizes = (each.type.count // 2 for each in arguments)
+            own = [
+                self.shuffle(each, each, range(half * n, (half + 1) * n))
+                for each, n in zip(arguments, sizes, strict=True)
+            ]
+            results.append(self._call(name, own[0].type, *own))
+        return self.shuffle(results[0], results[1], range(arguments[0].type.count))
 
     def _halves(self, values: ir.Value, kind: ir.VectorType) -> list[ir.Value]:
         """Of each lane of that kind, with their signs."""

@@ -7,6 +7,10 @@ A matrix is cut into strips of 16 rows, and a strip into its blocks. One block o
 where a word is 8 codes of one row. So one load, a shift and a table look-up give a column of 16 weights.
 """
 
+import ctypes
+import mmap
+import sys
+
 import torch
 from torch.nn import functional
 
@@ -15,6 +19,7 @@ from nibblemoe.kernels.spec import Geometry, Packed
 
 STRIP_ROWS = 16
 WORD_CODES = 8
+_HUGE_PAGE = 2 << 20
 
 
 def block_bytes(format: Format) -> int:
@@ -39,6 +44,15 @@ def _by_row(stored: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return words.movedim(-1, -3), stored[..., -STRIP_ROWS:].mT
 
 
+def _on_huge_pages(fresh: torch.Tensor) -> torch.Tensor:
+    """Ask Linux for them, as NumPy does for its arrays. A token then reads the weights about a tenth faster."""
+    if sys.platform == "linux" and type(fresh) is torch.Tensor and fresh.is_cpu and fresh.nbytes >= 2 * _HUGE_PAGE:
+        skipped = -fresh.data_ptr() % mmap.PAGESIZE
+        span = ctypes.c_void_p(fresh.data_ptr() + skipped), ctypes.c_size_t(fresh.nbytes - skipped - mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
+    return fresh
+
+
 class StripLayout:
     """uint8 [E, matrices, strips, blocks, bytes]. The last strip is filled up with rows of zeros."""
 
@@ -52,7 +66,7 @@ class StripLayout:
         geometry, device = self.geometry, self._device
         shape = geometry.experts, geometry.matrices, geometry.rows
         return Packed(
-            torch.empty(stored_shape(geometry), dtype=torch.uint8, device=device),
+            _on_huge_pages(torch.empty(stored_shape(geometry), dtype=torch.uint8, device=device)),
             torch.empty(shape[:2], dtype=torch.float32, device=device),
             torch.empty(shape, dtype=torch.float32, device=device) if biased else None,
         )
