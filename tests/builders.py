@@ -71,6 +71,14 @@ def run(layer, x, ids, weights):
     return out
 
 
+def gradients(function, *call):
+    """For each floating-point argument, under a gradient of the output that any dtype holds exactly."""
+    call = [each.detach().requires_grad_(each.is_floating_point()) for each in call]
+    out = function(*call)
+    out.backward((torch.randint(-32, 33, out.shape, generator=torch.Generator().manual_seed(0)) / 16).to(out))
+    return [each.grad for each in call if each.requires_grad]
+
+
 def same_bits(a, b):
     return a.dtype == b.dtype and torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
 

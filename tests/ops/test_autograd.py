@@ -1,4 +1,4 @@
-"""No gradient vanishes in silence: a backward pass through any op is an error, and inference is not."""
+"""No gradient vanishes in silence: a backward pass through a single op is an error, and inference is not."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ import torch
 import nibblemoe as nm
 from nibblemoe import ops
 from nibblemoe.measure.shapes import Shape
+from nibblemoe.ops.autograd import Backward
 from nibblemoe.ops.library import define
 from tests.builders import arguments, batch, on, same_bits
 from tests.ops.views import randn
@@ -16,7 +17,6 @@ SHAPE = Shape(64, 64, 4, 2)
 def calls(device):
     """Functions of x [6, 64], each of which sends it through one op."""
     experts = nm.Fp4Experts(**on(device, arguments(SHAPE)))
-    linear = nm.Fp4Linear(nm.quantize(randn(64, 64)).to(device))
     fixed, ids, weights = batch(SHAPE, 6, device)
     stack, table = randn(4, 64, 64, dtype=torch.bfloat16).to(device), randn(8, 32).to(device)
     gate_up, w, rows = stack.repeat(1, 2, 1), ops.quantize_fp4(stack[0], swizzled=True), torch.arange(6, device=device)
@@ -29,9 +29,6 @@ def calls(device):
         return ops.paged_attention(x[:, None], cache, cache, 0 * rows[:, None], rows + 1, **keywords)[:, 0]
 
     return {
-        "fp4_experts": lambda x: experts(x, ids, weights),
-        "fp4_experts, by its weights": lambda x: experts(fixed, ids, x[:, :2]),
-        "fp4_linear": linear,
         "grouped_fp4_matmul": lambda x: ops.grouped_fp4_matmul(x, experts.packed_down, rows[:5]),
         "grouped_matmul": lambda x: ops.grouped_matmul(x, stack, rows[:5]),
         "dense_experts": lambda x: ops.dense_experts(x, ids, weights, gate_up, stack),
@@ -76,13 +73,15 @@ def test_a_backward_pass_is_an_error_and_the_forward_pass_is_as_ever(device, bac
 
 
 def test_under_inductor_with_any_number_of_tokens(device):
-    experts = nm.Fp4Experts(**on(device, arguments(SHAPE)))
+    def refused(x):
+        return x + ops.rms_norm(x, gains)
+
+    gains = randn(64, dtype=torch.bfloat16).to(device)
     torch.compiler.reset()
-    compiled = torch.compile(lambda x, *routing: x + experts(x, *routing), fullgraph=True, dynamic=True)
+    compiled = torch.compile(refused, fullgraph=True, dynamic=True)
     for tokens in 5, 9:
-        x, *routing = batch(SHAPE, tokens, device)
-        expected = x + experts(x, *routing)
-        check(lambda x, routing=routing: compiled(x, *routing), "fp4_experts", x.requires_grad_(), expected)
+        expected = refused(x := batch(SHAPE, tokens, device)[0])
+        check(compiled, "rms_norm", x.requires_grad_(), expected)
 
 
 @pytest.mark.parametrize(("backend", "whole"), [(None, True), ("aot_eager", True), ("aot_eager", False)])
@@ -120,18 +119,9 @@ def test_a_gradient_that_passes_no_op_arrives():
     assert (x.grad == 1).all()
 
 
-class _Doubled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, op, x):
-        return op(x)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return None, 2 * gradient
-
-
 def test_an_op_can_bring_its_backward_pass():
-    double = define("test_double(Tensor x) -> Tensor", lambda x: 2 * x, torch.empty_like, _Doubled)
+    backward = Backward(lambda gradient, wanted, x: (2 * gradient,), inputs=1)
+    double = define("test_double(Tensor x) -> Tensor", lambda x: 2 * x, torch.empty_like, backward)
     for function in double, torch.compile(double, backend="aot_eager", fullgraph=True):
         x = randn(3).requires_grad_()
         function(x).sum().backward()

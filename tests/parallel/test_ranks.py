@@ -4,18 +4,20 @@ import copy
 import pickle
 import random
 import weakref
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
+from torch.utils.checkpoint import checkpoint
 
 import nibblemoe as nm
 from nibblemoe.measure.error import worst_row_error
 from nibblemoe.measure.shapes import Shape
 from nibblemoe.parallel import expert_parallel, tensor_parallel
-from tests.builders import arguments, batch, fp4, identity, poisoned, same_bits
+from tests.builders import arguments, batch, fp4, gradients, identity, poisoned, same_bits
 from tests.checkpoint.builders import MODELS
 from tests.parallel.ranks import forms, held_bytes, on_ranks
 
@@ -180,10 +182,30 @@ def _as_a_module(rank, size):
         ):
             with torch.inference_mode():
                 assert same_bits(same(x, *routing), out), name
-        for same in layer, compiled:
-            residual = (leaf := x.clone().requires_grad_()) + same(leaf, *routing)
-            assert same_bits(residual.detach(), x + out), name
-            with pytest.raises(RuntimeError, match="ParallelExperts is for inference and has no backward pass"):
-                residual.sum().backward()
+        assert same_bits(layer(x.clone().requires_grad_(), *routing).detach(), out), name
+        assert all(map(same_bits, gradients(compiled, x, *routing), gradients(layer, x, *routing))), name
         with pytest.raises(TypeError, match="save its `shard` instead"):
             pickle.dumps(layer)
+
+
+def test_gradients_equal_those_of_one_process():
+    on_ranks(4, _gradients)
+
+
+def _gradients(rank, size):
+    for name, (split, _, seed) in forms(rank, size).items():
+        for shape, options in LAYERS[2:]:
+            whole = nm.Fp4Experts(**arguments(shape), **options)
+            layer, call = split(whole), awkward_batch(shape, 0 if seed == 1 else 9 + seed, torch.float32, seed)
+            found = gradients(layer, *call)
+            for ours, expected in zip(found, gradients(whole, *call), strict=True):
+                assert worst_row_error(ours.flatten(), expected.flatten()) < 1e-5, (name, shape)
+            again = gradients(partial(checkpoint, layer, use_reentrant=False), *call)
+            assert all(map(torch.equal, again, found)), (name, shape)
+
+    shape = LAYERS[0][0]
+    x, *routing = batch(shape, 3, seed=rank)
+    out = expert_parallel(nm.Fp4Experts(**arguments(shape)))(x.requires_grad_(rank == 0), *routing)
+    if rank == 0:
+        with pytest.raises(RuntimeError, match="only some ranks want gradients"):
+            out.sum().backward()

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 _Result = TypeVar("_Result")
 aten = torch.ops.aten
+_WAITING = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe
 ONE_CAPTURE = threading.Lock()  # PyTorch's limit for a process
 
 
@@ -43,7 +44,7 @@ class NoWaiting(TorchDispatchMode):
         elif op.overloadpacket in (aten._to_copy, aten.copy_):
             waits = any(isinstance(value, torch.Tensor) and value.device != result.device for value in args)
         else:
-            waits = torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
+            waits = any(tag in op.tags for tag in _WAITING)
         if waits or op is aten.lift_fresh.default:  # which is `torch.tensor`
             raise NotCapturable(f"its code waits for the GPU in every step, at {op}")
         return result

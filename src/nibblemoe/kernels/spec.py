@@ -113,6 +113,14 @@ class LayerSpec(_Spec):
         sizes = self.experts, self.hidden, self.inner
         return Geometry(FORMATS[self.format], *sizes, False, False, self.prefers_block_scaled)
 
+    @property
+    def weights(self) -> tuple[WeightSpec, WeightSpec]:
+        """Of the up GEMM and of the down GEMM."""
+        options = self.block_scaled, self.batch_invariant, self.portable
+        return WeightSpec.of(self.up, self.full_range_up, *options), WeightSpec.of(
+            self.down, self.full_range_down, *options
+        )
+
 
 @dataclass(frozen=True)
 class UnpackedSpec(_Spec):
@@ -144,6 +152,10 @@ class LinearSpec(_Spec):
         sizes, prefers = (self.groups, self.rows, self.columns), self.precision == "w4a4" and not self.portable
         return Geometry(FORMATS[self.format], *sizes, False, False, prefers, self.grouped)
 
+    @property
+    def weights(self) -> tuple[WeightSpec]:
+        return (WeightSpec.of(self.geometry, self.full_range, self.block_scaled, False, self.portable),)
+
 
 @dataclass(frozen=True)
 class WeightSpec(_Spec):
@@ -158,6 +170,11 @@ class WeightSpec(_Spec):
     block_scaled: bool
     batch_invariant: bool
     portable: bool
+
+    @staticmethod
+    def of(geometry: Geometry, *options: bool) -> WeightSpec:
+        sizes = geometry.rows, geometry.columns, geometry.gated, geometry.feeds_gemm
+        return WeightSpec(geometry.format.name, *sizes, *options)
 
     @property
     def matrices(self) -> int:

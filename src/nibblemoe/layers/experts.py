@@ -29,7 +29,7 @@ _OPTIONS = "weight_on_input", "precision", "batch_invariant", "portable", "total
 class Fp4Experts(PackedModule, Experts):
     """y[t] = sum over k of weight[t, k] * down_e(act(gate_e x[t]) * up_e x[t]), where e = id[t, k].
 
-    The layer lives on the device of its arguments and keeps one packed copy of them. It is for inference only.
+    The layer lives on the device of its arguments and keeps one packed copy of them, which stays frozen.
 
     Args:
         gate: [E, I, H], or None for experts that compute down(act(up x)).

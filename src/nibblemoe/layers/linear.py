@@ -107,7 +107,7 @@ class _Linear(PackedModule):
 
 
 class Fp4Linear(_Linear):
-    """y = W x + bias, from [..., K] to [..., N]. It keeps one packed copy of its arguments, and is for inference only.
+    """y = W x + bias, from [..., K] to [..., N]. It keeps one packed copy of its arguments, which stays frozen.
 
     Args:
         weight: [N, K].

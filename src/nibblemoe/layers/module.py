@@ -9,7 +9,6 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from nibblemoe.kernels.spec import WeightSpec
 from nibblemoe.layers import stored_form
 from nibblemoe.layers.checks import check_values
 from nibblemoe.layers.store import Projection, WeightStore
@@ -76,11 +75,8 @@ class PackedModule(nn.Module):
         """Bring what the op is told up to date with the stores."""
         self._spec = self._current_spec()
         self._spec_text = self._spec.to_text() if all(store.filled for store in self._stores()) else None
-        options = getattr(self._spec, "batch_invariant", False), self._spec.portable
-        for store in self._stores():
-            geometry, layout = store.geometry, (store.layout.full_range, store.block_scaled)
-            sizes = geometry.rows, geometry.columns, geometry.gated, geometry.feeds_gemm
-            store.spec_text = WeightSpec(self.format, *sizes, *layout, *options).to_text()
+        for store, spec in zip(self._stores(), self._spec.weights, strict=True):
+            store.spec_text = spec.to_text()
         if self._spec_text and self._spec.block_scaled:
             self._check_block_scaled()
 

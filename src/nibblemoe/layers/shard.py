@@ -14,6 +14,7 @@ from nibblemoe.layers.experts import Fp4Experts, stream_experts
 from nibblemoe.layers.protocol import Experts, Whole  # pickles of 0.1.0 look for `Whole` here
 from nibblemoe.layers.share import UNCUT, Share, narrow_inner
 from nibblemoe.layers.unpacked import UnpackedExperts, narrow_matrices
+from nibblemoe.ops.autograd import wanting_gradients
 from nibblemoe.ops.experts import check_call
 
 Local = Fp4Experts | UnpackedExperts
@@ -45,7 +46,7 @@ class ExpertsShard(Experts):
         """[T, H], [T, k] and [T, k] to this shard's term of the output, [T, H]."""
         self._check_call(x, topk_ids, topk_weights)
         if self.local is None:
-            return x.new_zeros(x.shape)
+            return _nothing(x, topk_weights)
         first = self.expert_range.start  # other ranks' ids, and padding, land outside the local layer's range
         return self.local(x, topk_ids - first if first else topk_ids, topk_weights)
 
@@ -63,6 +64,13 @@ class ExpertsShard(Experts):
     def _check_call(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> None:
         """A rank with no weights, or one about to send its tokens away, must refuse what the op would."""
         check_call(self.hidden_size, self.device, x, ids, weights)
+
+
+def _nothing(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Zeros that autograd traces to the inputs, so that an empty rank joins the collectives of a backward pass."""
+    if not wanting_gradients((x, weights)):
+        return x.new_zeros(x.shape)
+    return (x + weights[:, :1].to(x.dtype)).where(x.new_zeros((), dtype=torch.bool), 0).contiguous()
 
 
 def stream_layer(parts: Parts, whole: Whole, device: torch.device) -> Local:

@@ -1,14 +1,56 @@
-"""Makes a backward pass an error where it would otherwise leave gradients out.
+"""Gives an op its backward pass, or makes one an error where it would otherwise leave gradients out.
 
 The compiler traces a backward pass whether it will run or not, so the error comes from an op, when that runs.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 _library = torch.library.Library("nibblemoe", "FRAGMENT")
+
+Gradients = tuple[torch.Tensor | None, ...]
+
+
+class Backward(NamedTuple):
+    """The backward pass of an op whose first arguments are its `inputs`, and whose others are frozen."""
+
+    gradients: Callable[..., Gradients]  # of the inputs, from the output's, which are wanted, and all the arguments
+    inputs: int
+    linear: bool = False  # the inputs' values do not matter, and are not kept
+
+
+def differentiable(schema: str, forward: Callable[..., torch.Tensor], backward: Backward) -> Callable[..., Any]:
+    """An op of its own, so that inference pays nothing, and the compiler traces it under autograd and not as Python."""
+    name = _library.define(f"_differentiable_{schema}", tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, partial(_Differentiated.apply, backward, forward), "CompositeImplicitAutograd")
+    return getattr(torch.ops.nibblemoe, name).default
+
+
+class _Differentiated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backward: Backward, op: Callable[..., torch.Tensor], *arguments: Any) -> torch.Tensor:
+        # Weights are not saved tensors, which a hook might copy to the host.
+        ctx.gradients, ctx.frozen = backward.gradients, arguments[backward.inputs :]
+        inputs = arguments[: backward.inputs]
+        ctx.save_for_backward(*(x.new_empty(()).expand(x.shape) if backward.linear else x for x in inputs))
+        return op(*arguments).detach()  # or a result that is a view could not be written to
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Gradients:
+        if torch.is_grad_enabled():
+            raise RuntimeError("nibblemoe's layers have no second derivative, so create_graph must be False")
+        inputs = ctx.saved_tensors
+        found = ctx.gradients(gradient, ctx.needs_input_grad[2 : 2 + len(inputs)], *inputs, *ctx.frozen)
+        return None, None, *found, *(None for _ in ctx.frozen)
+
+
+def refuse_rounded(precision: str, gradient: torch.Tensor, wanted: Sequence[bool], *inputs: torch.Tensor) -> Gradients:
+    name = f"precision {precision!r}, which unlike 'w4a16' rounds activations,"
+    never = torch.ops.nibblemoe.refuse_backward(gradient, name)
+    return tuple(never.to(x.dtype).expand(x.shape) if wants else None for x, wants in zip(inputs, wanted, strict=True))
 
 
 def wanting_gradients(values: Iterable[Any]) -> list[torch.Tensor]:
@@ -55,7 +97,7 @@ class _Zero(torch.autograd.Function):
         return inputs[0].new_zeros(())
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, gradient: torch.Tensor) -> Gradients:
         never = torch.ops.nibblemoe.refuse_backward(gradient, ctx.refused)
         return None, *(never.to(dtype).expand(shape) for shape, dtype in ctx.inputs)
 

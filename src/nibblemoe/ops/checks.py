@@ -49,3 +49,14 @@ def check_devices(**arguments: torch.Tensor | None) -> None:
     for name, other in others:
         if other != device:
             raise ValueError(f"{name} must be on {device} like {first}, got {other}")
+
+
+def check_beside_weights(device: torch.device, **arguments: torch.Tensor) -> None:
+    for name, value in arguments.items():
+        if value.device != device:
+            raise ValueError(f"{name} is on {value.device} and the layer's weights are on {device}")
+
+
+def check_layout(stored: torch.Tensor, block_scaled: bool) -> None:
+    if (stored.dtype == torch.int32 or block_scaled) != stored.is_cuda:
+        raise ValueError(f"the layer's buffers were moved to {stored.device} one by one; move the layer with .to()")

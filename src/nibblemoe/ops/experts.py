@@ -1,5 +1,6 @@
 """The custom op `nibblemoe::fp4_experts`: one whole layer, from tokens and their routing to the combined output."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,8 +8,19 @@ import torch
 from nibblemoe.kernels import cpu
 from nibblemoe.kernels.spec import MAX_TOP_K, LayerSpec, Packed
 from nibblemoe.kernels.tuning.device import gpu_of
-from nibblemoe.ops.checks import FLOATS, INDICES, check_activations, check_dtype, check_tensors
+from nibblemoe.ops.autograd import Backward, Gradients, refuse_rounded
+from nibblemoe.ops.checks import (
+    FLOATS,
+    INDICES,
+    check_activations,
+    check_beside_weights,
+    check_dtype,
+    check_layout,
+    check_tensors,
+)
+from nibblemoe.ops.frozen import FrozenFp4
 from nibblemoe.ops.library import define, gpu_kernels
+from nibblemoe.ops.staged import Staged
 
 
 def _run(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *stored: Any) -> torch.Tensor:
@@ -21,12 +33,25 @@ def _fake(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *stored: An
     return x.new_empty(x.shape)
 
 
+def _backward(
+    gradient: torch.Tensor, wanted: Sequence[bool], x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor,
+    *stored: Any,
+) -> Gradients:  # fmt: skip
+    layer, up, down = LayerSpec.from_text(stored[8]), Packed(*stored[:4]), Packed(*stored[4:8])
+    if layer.precision != "w4a16":
+        return refuse_rounded(layer.precision, gradient, wanted, x, ids, weights)
+    first, second = (FrozenFp4(packed, spec.to_text()) for packed, spec in zip((up, down), layer.weights, strict=True))
+    staged = Staged(first, second, layer.experts, layer.gated, layer.activation, layer.weight_on_input)
+    return staged.gradients(gradient, wanted, x, ids, weights)
+
+
 _op = define(
     "fp4_experts(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor up, Tensor up_factors, Tensor? up_bias, "
     "Tensor up_input_scales, Tensor down, Tensor down_factors, Tensor? down_bias, Tensor down_input_scales, "
     "str layer) -> Tensor",
     _run,
     _fake,
+    Backward(_backward, inputs=3),
 )
 
 
@@ -56,17 +81,6 @@ def check_call(hidden: int, device: torch.device, x: torch.Tensor, ids: torch.Te
     check_activations("x", x.dtype, x.is_cuda)
     check_dtype("topk_ids", ids, INDICES)
     check_dtype("topk_weights", weights, FLOATS)
-
-
-def check_beside_weights(device: torch.device, **arguments: torch.Tensor) -> None:
-    for name, value in arguments.items():
-        if value.device != device:
-            raise ValueError(f"{name} is on {value.device} and the layer's weights are on {device}")
-
-
-def check_layout(stored: torch.Tensor, block_scaled: bool) -> None:
-    if (stored.dtype == torch.int32 or block_scaled) != stored.is_cuda:
-        raise ValueError(f"the layer's buffers were moved to {stored.device} one by one; move the layer with .to()")
 
 
 def activations(

@@ -8,30 +8,34 @@ from typing import Any
 
 import torch
 
-from nibblemoe.ops.autograd import forbid_backward, wanting_gradients
+from nibblemoe.ops.autograd import Backward, differentiable, forbid_backward, wanting_gradients
 
 # Library.define costs a third of the host time of the custom_op decorator.
 _library = torch.library.Library("nibblemoe", "FRAGMENT")
 
 
-def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], backward: Any = None) -> Callable[..., Any]:
+def define(
+    schema: str, run: Callable[..., Any], fake: Callable[..., Any], backward: Backward | None = None, *,
+    waits: bool = False,
+) -> Callable[..., Any]:  # fmt: skip
     """Register an op, and return its caller.
 
-    `run` serves the CPU and the GPU, and `fake` the compiler; both check their arguments. `backward` is an autograd
-    Function whose forward takes the op and then its arguments. Without one, a backward pass is an error.
+    `run` serves the CPU and the GPU, and `fake` the compiler; both check their arguments. Without `backward`, a
+    backward pass is an error. An op that `waits` for the device is kept out of CUDA graphs.
     """
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *[torch.Tag.cudagraph_unsafe] * waits))
     _library.impl(name, run, "CPU")
     _library.impl(name, run, "CUDA")
     torch.library.register_fake(f"nibblemoe::{name}", fake, lib=_library)
     op = getattr(torch.ops.nibblemoe, name).default
     written = _written(schema)
+    with_backward = None if backward is None else differentiable(schema, op, backward)
 
     def call(*arguments: Any) -> Any:
         if not (inputs := wanting_gradients(arguments)):
             return op(*arguments)
-        if backward is not None:
-            return backward.apply(op, *arguments)
+        if with_backward is not None:
+            return with_backward(*arguments)
         result = op(*(value.detach() if isinstance(value, torch.Tensor) else value for value in arguments))
         forbid_backward(f"nibblemoe::{name}", inputs, [*_as_tuple(result), *(arguments[index] for index in written)])
         return result

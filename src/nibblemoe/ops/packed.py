@@ -7,8 +7,16 @@ import torch
 
 from nibblemoe.kernels import cpu
 from nibblemoe.kernels.spec import Packed, WeightSpec
-from nibblemoe.ops.checks import FLOATS, INDICES, check_activations, check_dtype, check_shape, check_tensors
-from nibblemoe.ops.experts import check_beside_weights, check_layout
+from nibblemoe.ops.checks import (
+    FLOATS,
+    INDICES,
+    check_activations,
+    check_beside_weights,
+    check_dtype,
+    check_layout,
+    check_shape,
+    check_tensors,
+)
 from nibblemoe.ops.library import define, gpu_kernels
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from nibblemoe.kernels.spec import MAX_TOP_K
 from nibblemoe.layers.protocol import Experts
 from nibblemoe.layers.shard import ExpertsShard
-from nibblemoe.ops.autograd import forbid_backward, wanting_gradients
+from nibblemoe.ops.autograd import Gradients, wanting_gradients
 from nibblemoe.parallel.dispatch import round_trip, tune_for_arrivals
 from nibblemoe.parallel.ranks import Ranks
 
@@ -41,16 +42,14 @@ class ParallelExperts(Experts):
                 f"this rank holds only {self.shard.extra_repr()}: "
                 f"call nibblemoe.parallel.{self._unjoined[0]}_parallel as well before running it"
             )
-        with torch.no_grad():
-            if self._dispatch_among is None:
-                out = self.shard(x, topk_ids, topk_weights)
-            else:
-                out = round_trip(self.shard, self._dispatch_among, x, topk_ids, topk_weights)
-            for ranks in self._sum_among:
-                out = ranks.sum(out, in_order=self.batch_invariant)
-        if inputs := wanting_gradients((x, topk_weights)):
-            forbid_backward("ParallelExperts", inputs, [out])
-        return out
+        groups, in_order = self._sum_among, self.batch_invariant
+        if groups and wanting_gradients((x, topk_weights)):
+            x, topk_weights = (_Shared.apply(each, groups, in_order) for each in (x, topk_weights))
+        if self._dispatch_among is None:
+            out = self.shard(x, topk_ids, topk_weights)
+        else:
+            out = round_trip(self.shard, self._dispatch_among, x, topk_ids, topk_weights)
+        return _Summed.apply(out, groups, in_order) if groups and out.requires_grad else _sum(out, groups, in_order)
 
     def warmup(self, max_tokens: int, top_k: int | None = None, *, dtype: torch.dtype = torch.bfloat16) -> None:
         """As for `Fp4Experts`, for up to `max_tokens` tokens on each rank. It does not communicate."""
@@ -64,6 +63,37 @@ class ParallelExperts(Experts):
     def extra_repr(self) -> str:
         cuts = [f"{kind} rank {ranks.cut.rank} of {ranks.cut.size}" for kind, ranks in self._ranks.items()]
         return ", ".join(cuts + ["replicated"] * self._replicated)
+
+
+def _sum(term: torch.Tensor, groups: list[Ranks], in_order: bool) -> torch.Tensor:
+    for ranks in groups:
+        term = ranks.sum(term, in_order=in_order)
+    return term
+
+
+class _Shared(torch.autograd.Function):
+    """An input that all the ranks have. Each finds one term of its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, groups: list[Ranks], in_order: bool) -> torch.Tensor:
+        ctx.groups, ctx.in_order = groups, in_order
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Gradients:
+        return _sum(gradient.clone(memory_format=torch.contiguous_format), ctx.groups, ctx.in_order), None, None
+
+
+class _Summed(torch.autograd.Function):
+    """All the ranks go on to the same loss, so each has the whole gradient of the sum already."""
+
+    @staticmethod
+    def forward(ctx: Any, term: torch.Tensor, groups: list[Ranks], in_order: bool) -> torch.Tensor:
+        return _sum(term.clone(), groups, in_order)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Gradients:
+        return gradient, None, None
 
 
 def _fewest(groups: list[Ranks]) -> list[Ranks]:

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 
 import nibblemoe as nm
 from nibblemoe.formats.fp8 import Fp8Matrix
 from nibblemoe.integrations.transformers.linears import Fp8Linear
+from tests.builders import gradients
 from tests.checkpoint.builders import ENCODINGS, MODELS
 from tests.integrations.transformers.builders import MIXED, assert_close, changed, logits
 
@@ -90,3 +92,13 @@ def test_fp8_compiles_for_one_token_and_for_more():
     for tokens in 1, 2:
         x = torch.randn(1, tokens, 40, generator=generator)
         assert_close(torch.compile(layer, backend="eager", fullgraph=True)(x), x @ weight.dequantize().T + bias, 1e-5)
+
+
+def test_fp8_passes_a_gradient_and_saves_no_expanded_weights():
+    weight = Fp8Matrix(torch.randn(40, 64).to(torch.float8_e4m3fn), torch.rand(2, 2), (32, 32))
+    layer, x, saved = Fp8Linear(weight, torch.randn(40), torch.float32, None), torch.randn(2, 3, 64), []
+    with saved_tensors_hooks(lambda each: saved.append(each.untyped_storage().nbytes()) or each, lambda each: each):
+        found = gradients(layer, x)
+    assert saved == [4]
+    torch.testing.assert_close(found, gradients(lambda x: x @ weight.dequantize().T, x))
+    assert torch.equal(layer(x.clone().requires_grad_()), layer(x))

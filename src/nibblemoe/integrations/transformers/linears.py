@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import torch
 from torch import nn
-from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from nibblemoe.checkpoint.errors import blaming
@@ -19,7 +18,7 @@ from nibblemoe.kernels.block import Dense
 from nibblemoe.layers import stored_form
 from nibblemoe.layers.checks import LINEAR_PRECISIONS
 from nibblemoe.layers.linear import Fp4Linear
-from nibblemoe.ops.fp8 import fp8_linear
+from nibblemoe.ops.fp8 import expanded_fp8_linear, fp8_linear
 
 
 class QuantizedLinear(nn.Module):
@@ -117,8 +116,7 @@ class Fp8Linear(QuantizedLinear):
         for_kernel = x.is_cuda and x.dtype != torch.float32 and not (x.requires_grad and torch.is_grad_enabled())
         if for_kernel and (dense := self.for_gemv()):
             return fp8_linear(x, dense)
-        bias = None if self.bias is None else self.bias.to(x.dtype)
-        return functional.linear(x, self.matrix().dequantize().to(x.dtype), bias)
+        return expanded_fp8_linear(x, Dense(self.codes, self.scales, self.bias, self.block))
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
