@@ -1,7 +1,9 @@
 import os
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -27,6 +29,20 @@ def test_disk_cache_keys_do_not_depend_on_which_kernel_is_compiled_first():
         subprocess.check_output([sys.executable, "-c", _KEYS, step], env=environment) for step in ("1", "-1")
     )
     assert forwards == backwards
+
+
+def test_collected_launches_hold_none_of_their_memory():
+    from nibblemoe.kernels.gpu.runtime import launch
+
+    found, scratch = {}, [torch.zeros(4, dtype=dtype) for dtype in (torch.float32, torch.float32, torch.int32)]
+    launches = [launch.Launch(None, (1, 1, 1), 4, (each, 3, None), ()) for each in scratch]
+    variants, alive = [each.variant() for each in launches[1:]], list(map(weakref.ref, scratch))
+    with launch.collecting(found):
+        launch.Launcher.run(SimpleNamespace(_run=(ran := []).extend), launches)
+    del scratch, launches
+    assert not ran
+    assert [each.variant() for each in found.values()] == variants
+    assert [each() for each in alive] == [None] * 3
 
 
 @pytest.mark.gpu

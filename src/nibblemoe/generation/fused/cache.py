@@ -24,7 +24,8 @@ class AttentionCache:
         kept = self._visible(length)
         self.base = length - kept.shape[3]
         self.rows = kept.new_empty((*kept.shape[:3], wanted - self.base, kept.shape[4]))
-        self.rows[:, :, :, : kept.shape[3]] = kept
+        if length:
+            self.rows[:, :, :, : kept.shape[3]] = kept
 
     def table_row(self) -> list[int]:
         return [self.rows.data_ptr(), self.rows.shape[3], self.base, 0]

@@ -47,7 +47,7 @@ class GpuDecoder(FusedDecoder):
 
     def compile_for(self, *prompts: Prompt) -> None:
         """Every kernel that these prompts and their steps need, side by side."""
-        found: list[launch.Launch] = []
+        found: dict[object, Launch] = {}
         with launch.collecting(found):
             for given in prompts:
                 size = min(given.tokens.shape[1], self._chunk())
@@ -56,7 +56,7 @@ class GpuDecoder(FusedDecoder):
                 self.caches.reserve(inputs.shape[2])
                 self.new_pass(stepping=False).logits(self._prompt(inputs))
             self._step()
-        self.device.prepare(found)
+        self.device.prepare(found.values())
 
     def _capture(self) -> Callable[[], torch.Tensor]:
         return graph.capture(self._step, self.tokens.device, self._scratch)

@@ -37,6 +37,7 @@ from nibblemoe.integrations.transformers.save import enable_saving
 from nibblemoe.integrations.transformers.skeleton import build_skeleton
 from nibblemoe.integrations.transformers.upgrade import take_released_state_dicts
 from nibblemoe.ops.checks import check_activations
+from nibblemoe.ops.library import gpu_kernels
 
 _log = logging.getLogger("nibblemoe")
 
@@ -62,7 +63,9 @@ def load(
     homes = {path: placement.experts_device or devices[path] for path in layers}
     offloaded = {path for path in layers if placement.experts_device or path in devices.named}
     devices = devices.without(offloaded)
-    check_activations("dtype", dtype, any(home.type == "cuda" for home in homes.values()))
+    check_activations("dtype", dtype, on_gpu := any(home.type == "cuda" for home in homes.values()))
+    if on_gpu:
+        gpu_kernels("runtime.launch").start_hashing()  # while the files are read
     total = sum(sizes.values())
     _load_linears(model, inventory, devices, dtype, options.precision, total)
     _load_dense(model, inventory, devices, rounding, total)

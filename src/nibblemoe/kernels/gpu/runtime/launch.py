@@ -12,7 +12,7 @@ import re
 import subprocess
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -25,6 +25,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime import driver
+from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITCallable
 
 from nibblemoe.kernels.gpu.runtime.pdl import Pdl
@@ -77,6 +78,15 @@ def cache_key(function: JITCallable) -> str:
             if isinstance(helper := function.__globals__.get(name), JITCallable):
                 cache_key(helper)
     return function.cache_key
+
+
+@cache
+def start_hashing() -> Future[str]:
+    """Before Triton first looks in its cache it hashes its own library, in each thread that has not seen the result."""
+    pool = ThreadPoolExecutor(1)
+    hashed = pool.submit(triton_key)
+    pool.shutdown(wait=False)
+    return hashed
 
 
 def compile_launch(launch: Launch, gpu: Gpu) -> Any:
@@ -144,6 +154,7 @@ class Launcher:
         missing = {variant: launch for launch in launches if (variant := launch.variant()) not in self.binaries}
         if not missing:
             return
+        start_hashing().result()
         with _LOADING, torch.cuda.device(self.index):
             with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
                 binaries = list(pool.map(self._compile, missing.values()))
@@ -191,9 +202,20 @@ def chained() -> AbstractContextManager[None]:
     return _changing(lambda launches: [launch._replace(last=False) for launch in launches])
 
 
-def collecting(found: list[Launch]) -> AbstractContextManager[None]:
-    """Ops add their launches to `found` and run none, so that `prepare` can compile them side by side."""
-    return _changing(lambda launches: found.extend(launches) or [])  # type: ignore[func-returns-value]
+def collecting(found: dict[object, Launch]) -> AbstractContextManager[None]:
+    """Ops run nothing, and `found` gains a launch of each variant, so that `prepare` can compile them side by side.
+
+    Those are on meta tensors, or they would hold every layer's scratch memory at once.
+    """
+
+    def collect(launches: list[Launch]) -> list[Launch]:
+        for launch in launches:
+            if (variant := launch.variant()) not in found:
+                arguments = (each.to("meta") if isinstance(each, torch.Tensor) else each for each in launch.arguments)
+                found[variant] = launch._replace(arguments=tuple(arguments))
+        return []
+
+    return _changing(collect)
 
 
 def contiguous(x: torch.Tensor) -> torch.Tensor:
