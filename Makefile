@@ -14,7 +14,7 @@ BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 PIP := $(BIN)/python $(INSTALL)
 # The workers share the cores, so their idle threads must not spin.
-PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 # The oldest transformers' huggingface_hub lacks the pytest plug-in that the one in .venv declares.
 OLDEST_PYTEST := PYTHONPATH=$(CURDIR)/.transformers $(PYTEST) -p no:huggingface_hub
 WHOLE_MODELS := tests/integrations/transformers tests/released/test_models.py tests/cli/test_generate.py tests/cli/test_chat.py

@@ -26,6 +26,7 @@ FORCED = {
 
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name != "test_compile_check.py")  # the longest, or one worker would end alone
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

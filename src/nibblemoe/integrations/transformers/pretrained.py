@@ -117,7 +117,9 @@ class Call:
     def _adapters_base(self) -> str | None:
         """transformers would go on to that checkpoint without another call."""
         where = self._location()[1]
-        if not is_peft_available() or (file := find_adapter_config_file(os.fspath(self.path), **where)) is None:
+        if not is_peft_available() or os.path.isfile(self.path):
+            return None
+        if (file := find_adapter_config_file(os.fspath(self.path), **where)) is None:
             return None
         whole = os.path.exists(os.path.join(self.path, transformers.CONFIG_NAME))
         with open(file, "rb") as stream:
