@@ -19,6 +19,7 @@ PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses $(WORKE
 OLDEST_PYTEST := PYTHONPATH=$(CURDIR)/.transformers $(PYTEST) -p no:huggingface_hub
 WHOLE_MODELS := tests/integrations/transformers tests/released/test_models.py tests/cli/test_generate.py tests/cli/test_chat.py
 WHOLE_MODELS += tests/published/test_models.py tests/calibration/test_job.py
+TRAINING := tests/integrations/transformers/lora tests/layers/test_backward.py tests/cli/test_training.py
 ON_ARM := $(foreach name,bits block memory,tests/kernels/cpu/test_$(name).py) tests/layers/test_int8.py
 ENVIRONMENT := $(VENV)/.installed
 PEERS := $(NIBBLEMOE_PEERS)/.fetched
@@ -26,7 +27,7 @@ LLAMA_CPP := $(NIBBLEMOE_PEERS)/llama.cpp/.built
 
 .PHONY: demo answer test test-transformers test-families test-interpreter test-architectures test-vllm test-lm-eval lint peers compile-check
 .PHONY: benchmark benchmark-ops benchmark-model benchmark-shards benchmark-cpu benchmark-serve benchmark-calibrate
-.PHONY: test-arm llama-cpp
+.PHONY: benchmark-train test-adapters test-arm llama-cpp
 
 # One layer, checked and timed: on the GPU if there is one, else on the CPU.
 demo: $(ENVIRONMENT)
@@ -52,6 +53,11 @@ test-transformers: .transformers/.installed
 test-families: .transformers/.installed
 	NIBBLEMOE_FAMILIES=all $(PYTEST) tests/integrations/transformers tests/calibration/test_families.py $(ARGS)
 	NIBBLEMOE_FAMILIES=all $(OLDEST_PYTEST) tests/integrations/transformers tests/calibration/test_families.py $(ARGS)
+
+# Adapters on every family of both versions of transformers, the backward pass under Inductor, and their benchmark.
+test-adapters: .transformers/.installed
+	NIBBLEMOE_ADAPTERS=all $(PYTEST) $(TRAINING) $(ARGS)
+	NIBBLEMOE_ADAPTERS=all $(OLDEST_PYTEST) $(TRAINING) $(ARGS)
 
 # The GPU's decoders in Triton's interpreter, where `test` takes a few cases. Needs no GPU.
 test-interpreter: $(ENVIRONMENT)
@@ -121,6 +127,10 @@ benchmark-serve: $(ENVIRONMENT)
 # Layers of Qwen3-30B's shape, on the GPU if there is one.
 benchmark-calibrate: $(ENVIRONMENT)
 	$(BIN)/python -m benchmarks.calibrate $(ARGS)
+
+# LoRA on Qwen3-30B's shape: a layer, a training step and decoding. ARGS=--tiny runs on a CPU.
+benchmark-train: $(ENVIRONMENT)
+	$(BIN)/python -m benchmarks.train $(ARGS)
 
 # Every shipped kernel configuration under each Triton, since spills and races depend on the compiler. Needs no GPU.
 compile-check: $(TRITONS:%=.tritons/%/.installed)

@@ -5,7 +5,7 @@ from nibblemoe.calibration import Calibration
 from nibblemoe.checkpoint import CheckpointError, load_experts
 from nibblemoe.checkpoint.export import quantize_checkpoint
 from nibblemoe.formats import Fp4Tensor
-from nibblemoe.integrations import decoding_path, load_model, register
+from nibblemoe.integrations import decoding_path, load_model, prepare_lora, register
 from nibblemoe.layers import Fp4Experts, Fp4GroupedLinear, Fp4Linear
 from nibblemoe.quantization import quantize
 
@@ -24,6 +24,7 @@ __all__ = [
     "load_model",
     "ops",
     "parallel",
+    "prepare_lora",
     "quantize",
     "quantize_checkpoint",
     "reference",

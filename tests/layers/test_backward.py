@@ -1,5 +1,6 @@
 """The layers' gradients, against autograd through the reference."""
 
+import os
 import random
 import weakref
 
@@ -100,7 +101,9 @@ def test_no_tokens_no_experts_and_one_input_at_a_time():
     assert gradients(nm.Fp4Linear(nm.quantize(randn(8, 64))), x[:0])[0].shape == (0, 64)
     assert not any(each.any() for each in gradients(layer, x, torch.full_like(ids, -1), weights))
     of_x, of_weights = gradients(layer, x, ids, weights)
-    assert same_bits(*gradients(lambda x: layer(x, ids, weights), x), of_x)
+    with torch.inference_mode():
+        routing = ids.clone(), weights.clone()
+    assert same_bits(*gradients(lambda x: layer(x, *routing), x), of_x)
     assert same_bits(*gradients(lambda weights: layer(x, ids, weights), weights), of_weights)
 
 
@@ -134,6 +137,7 @@ def test_the_same_bits_however_it_is_run(wrap):
         assert all(map(same_bits, gradients(wrapped, *call), gradients(function, *call)))
 
 
+@pytest.mark.skipif(os.environ.get("NIBBLEMOE_ADAPTERS") != "all", reason="is for `make test-adapters`")
 def test_under_inductor_with_any_number_of_tokens():
     function = block()
     torch.compiler.reset()

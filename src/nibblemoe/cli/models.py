@@ -33,6 +33,7 @@ class ModelOptions:
         ),
     ]
     device: Annotated[str | None, option(help=DEVICE_HELP)] = None
+    adapter: Annotated[str | None, option(metavar="FOLDER", help="A LoRA adapter that PEFT has saved.")] = None
     experts_device: Annotated[
         str | None, option(help="cpu keeps the routed experts off the GPU, and runs them there.")
     ] = None
@@ -79,7 +80,8 @@ class Subject:
 
     def __str__(self) -> str:
         how = f", quantised on load to {self.quantize.upper()} by {self._method}" if self.quantize else ""
-        return self.options.model + how + (f", with dense layers in {self._dense.upper()}" if self._dense else "")
+        how += f", with dense layers in {self._dense.upper()}" if self._dense else ""
+        return self.options.model + how + (f", with the adapter {self.options.adapter}" if self.options.adapter else "")
 
     def load(self, precision: str) -> Any:
         if self.quantize:
@@ -88,6 +90,7 @@ class Subject:
             self.options.model,
             self.device,
             DTYPES[self.dtype],
+            adapter=self.options.adapter,
             quantize=self.quantize,
             dense=self._dense,
             method=self._method,

@@ -58,6 +58,10 @@ def quantize(
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the tokenizer's own Python code, if it has any.")
     ] = False,
+    adapter: Annotated[
+        str | None,
+        option(metavar="FOLDER", help="Merge this LoRA adapter first. Rounding loses much of a small update."),
+    ] = None,
     attention: Annotated[bool, typer.Option("--attention", help="Quantise the attention projections too.")] = False,
     shared_experts: Annotated[bool, typer.Option("--shared-experts", help="Quantise the shared experts too.")] = False,
     keep: Annotated[
@@ -117,6 +121,7 @@ def quantize(
             dialect=choice(dialect, DIALECTS, "--dialect"),
             method=choice(method, METHODS, "--method"),
             calibration=settings,
+            adapter=adapter,
             attention=attention,
             shared_experts=shared_experts,
             keep=keep or (),

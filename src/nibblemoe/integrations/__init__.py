@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from nibblemoe.integrations.transformers import load_model, register
+from nibblemoe.integrations.transformers import load_model, prepare_lora, register
 
-__all__ = ["decoding_path", "load_model", "register"]
+__all__ = ["decoding_path", "load_model", "prepare_lora", "register"]
 
 
 def decoding_path(model: Any) -> Any:

@@ -20,7 +20,9 @@ from nibblemoe.layers.module import PackedModule
 from nibblemoe.layers.protocol import Experts, Whole
 from nibblemoe.layers.store import Projection, WeightStore
 from nibblemoe.ops import experts as ops
+from nibblemoe.ops.frozen import FrozenFp4
 from nibblemoe.ops.packed import PackedWeight
+from nibblemoe.ops.staged import Staged
 from nibblemoe.reference.experts import Stages
 
 _OPTIONS = "weight_on_input", "precision", "batch_invariant", "portable", "total_experts"
@@ -164,6 +166,11 @@ class Fp4Experts(PackedModule, Experts):
         options = {name: getattr(self._spec, name) for name in _OPTIONS}
         function = self._spec.activation
         return {"activation": function.name, "limit": function.limit, "alpha": function.alpha, **options}
+
+    def _staged(self) -> Staged:
+        self._filled_spec()
+        up, down = self._up, self._down
+        return ops.in_stages(self._spec, FrozenFp4(up.packed, up.spec_text), FrozenFp4(down.packed, down.spec_text))
 
     def _arguments(self) -> dict[str, Any]:
         return _weight_arguments(self._tensors()) | self._options()

@@ -14,7 +14,8 @@ from nibblemoe.formats.fp8 import Fp8Matrix
 from nibblemoe.kernels.spec import MAX_TOP_K, Unpacked, UnpackedSpec
 from nibblemoe.layers.protocol import Experts, Whole
 from nibblemoe.ops.experts import check_device
-from nibblemoe.ops.unpacked import unpacked_experts
+from nibblemoe.ops.staged import Staged
+from nibblemoe.ops.unpacked import in_stages, unpacked_experts
 
 _ROLES = {"up": ("gate", "up"), "down": ("down",)}  # of each GEMM's matrices
 
@@ -92,6 +93,9 @@ class UnpackedExperts(Experts):
 
     def extra_repr(self) -> str:
         return f"{self.format}, experts={self.num_experts}, hidden={self.hidden_size}, inner={self.inner_size}"
+
+    def _staged(self) -> Staged:
+        return in_stages(UnpackedSpec.from_text(self._spec_text), self._stack("up"), self._stack("down"))
 
     def _stack(self, name: str) -> Unpacked:
         return Unpacked(*(getattr(self, f"{name}_{field}") for field in Unpacked._fields))

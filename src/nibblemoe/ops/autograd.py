@@ -34,7 +34,7 @@ class _Differentiated(torch.autograd.Function):
     def forward(ctx: Any, backward: Backward, op: Callable[..., torch.Tensor], *arguments: Any) -> torch.Tensor:
         # Weights are not saved tensors, which a hook might copy to the host.
         ctx.gradients, ctx.frozen = backward.gradients, arguments[backward.inputs :]
-        inputs = arguments[: backward.inputs]
+        inputs = (x.clone() if x.is_inference() else x for x in arguments[: backward.inputs])
         ctx.save_for_backward(*(x.new_empty(()).expand(x.shape) if backward.linear else x for x in inputs))
         return op(*arguments).detach()  # or a result that is a view could not be written to
 

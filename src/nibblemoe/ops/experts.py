@@ -33,6 +33,10 @@ def _fake(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *stored: An
     return x.new_empty(x.shape)
 
 
+def in_stages(layer: LayerSpec, up: FrozenFp4, down: FrozenFp4) -> Staged:
+    return Staged(up, down, layer.experts, layer.gated, layer.activation, layer.weight_on_input)
+
+
 def _backward(
     gradient: torch.Tensor, wanted: Sequence[bool], x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor,
     *stored: Any,
@@ -40,8 +44,7 @@ def _backward(
     layer, up, down = LayerSpec.from_text(stored[8]), Packed(*stored[:4]), Packed(*stored[4:8])
     if layer.precision != "w4a16":
         return refuse_rounded(layer.precision, gradient, wanted, x, ids, weights)
-    first, second = (FrozenFp4(packed, spec.to_text()) for packed, spec in zip((up, down), layer.weights, strict=True))
-    staged = Staged(first, second, layer.experts, layer.gated, layer.activation, layer.weight_on_input)
+    staged = in_stages(layer, FrozenFp4(up, layer.weights[0].to_text()), FrozenFp4(down, layer.weights[1].to_text()))
     return staged.gradients(gradient, wanted, x, ids, weights)
 
 

@@ -12,11 +12,20 @@ from pathlib import Path
 
 import torch
 
+from nibblemoe.checkpoint.adapter import Adapter
 from nibblemoe.checkpoint.declare import QUANT_CONFIG, Json
 from nibblemoe.checkpoint.errors import CheckpointError, listed
 from nibblemoe.checkpoint.export.calibrator import CalibrationReport, Calibrator
 from nibblemoe.checkpoint.export.engines import declaration, vllm_refusal
-from nibblemoe.checkpoint.export.plan import ATTENTION, SHARED_EXPERTS, Recipe, already_quantized, make_plan
+from nibblemoe.checkpoint.export.merge import MergedTable
+from nibblemoe.checkpoint.export.plan import (
+    ATTENTION,
+    SHARED_EXPERTS,
+    Recipe,
+    already_quantized,
+    expert_layouts,
+    make_plan,
+)
 from nibblemoe.checkpoint.export.rounder import Rounder
 from nibblemoe.checkpoint.export.steps import Pieces, Step
 from nibblemoe.checkpoint.io import Folder, is_gguf, open_source, open_tensors
@@ -64,6 +73,7 @@ def quantize_checkpoint(
     dialect: str = MODELOPT,
     method: str | None = None,
     calibration: Calibrator | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     attention: bool = False,
     shared_experts: bool = False,
     keep: Collection[str] = (),
@@ -76,6 +86,8 @@ def quantize_checkpoint(
     """Write `checkpoint` to the new folder `destination`, with its routed experts, and more if asked, in FP4.
 
     `method` is "nearest", the default, or "search". A `Calibration` takes its place, and loses about half as much.
+
+    `adapter` is a folder with a LoRA adapter, to merge before rounding. That loses much of a small update.
 
     `keep` has shell-style patterns for modules to leave as they are. A `dry_run` reads headers alone, writes nothing,
     and gives the same summary.
@@ -93,6 +105,10 @@ def quantize_checkpoint(
         raise ValueError(f"a calibration searches for its scales, so it cannot be combined with method {method!r}")
     if isinstance(calibration, str | os.PathLike):
         raise TypeError(f"calibration must be a Calibration, such as Calibration({calibration!r})")
+    if calibration and adapter is not None:
+        raise ValueError(
+            "an adapter cannot be combined with a calibration: merge it with PEFT, and calibrate that model"
+        )
     if dialect not in DIALECTS:
         raise ValueError(f"dialect must be one of {', '.join(DIALECTS)}, got {dialect!r}")
     if isinstance(keep, str):
@@ -102,7 +118,7 @@ def quantize_checkpoint(
     check_absent(path)
     if is_gguf(checkpoint):
         raise CheckpointError(f"{checkpoint}: is a GGUF file; give the safetensors checkpoint")
-    source = open_source(checkpoint, revision)
+    lora, source = None if adapter is None else Adapter(adapter), open_source(checkpoint, revision)
     config = ModelConfig(source)
     declared = config.quantization
     if declared.refusal or declared.method == MLX:
@@ -113,6 +129,8 @@ def quantize_checkpoint(
     job = calibration.start(config, spec.name, path, torch.device(device)) if calibration else None
     companions = {} if dry_run else _companions(source, bool(declared.method))
     files = open_tensors(source, download=not dry_run)
+    if lora:
+        files = MergedTable(files, expert_layouts(files, config), lora, config.model_type)
     plan = make_plan(files, config, Recipe(spec, dialect, job.rounder if job else Rounder(method), dense, keep))
     settings, own_files = declaration(plan.scheme, config.model_type, plan.entries, plan.kept)
     if refusal := vllm_refusal(settings, str(config.top.get("model_type")), plan.fused):
@@ -168,6 +186,8 @@ def quantize_checkpoint(
         for name, content in own_files.items():
             folder.write_json(name, content)
         source.check_unchanged()
+        if lora:
+            lora.source.check_unchanged()
         # Last, since it makes the folder a checkpoint.
         folder.write_json(source.config_file, _undeclared(config.top) | {"quantization_config": settings})
     if job:

@@ -77,7 +77,7 @@ class Plan:
 
 
 def make_plan(files: TensorTable, config: ModelConfig, recipe: Recipe) -> Plan:
-    family, layouts = config.describe().family, _layouts(files, config)
+    family, layouts = config.describe().family, expert_layouts(files, config)
     keep = covered(recipe.keep, files.file_of, layouts)
     experts = {entry.name for layout in layouts for entry in layout.names.values()}
     left = {name: files.entry(name) for name in files.file_of if name not in experts}
@@ -126,7 +126,7 @@ def make_plan(files: TensorTable, config: ModelConfig, recipe: Recipe) -> Plan:
     return plan
 
 
-def _layouts(files: TensorTable, config: ModelConfig) -> list[Layout]:
+def expert_layouts(files: TensorTable, config: ModelConfig) -> list[Layout]:
     layouts = []
     for index, names in names_by_layer(files.file_of).items():
         described = config.describe(layer=index)

@@ -20,7 +20,7 @@ from nibblemoe.checkpoint.io.opened import OpenedFile
 from nibblemoe.checkpoint.io.source import Folder
 from nibblemoe.checkpoint.io.tensors import DTYPES, Entry, TensorTable
 
-__all__ = ["INDEX", "SINGLE", "SafetensorsTable"]
+__all__ = ["INDEX", "SINGLE", "SafetensorsTable", "read_header"]
 
 _MAX_HEADER = 100_000_000  # the format's own limit
 
@@ -59,7 +59,7 @@ class SafetensorsTable(TensorTable):
         if file not in self._headers:
             remote = None if self._download else self._remote_header(file)
             where = self.source.where(file)
-            self._headers[file] = _read_header(self.source.open(file), where, wanted) if remote is None else remote
+            self._headers[file] = read_header(self.source.open(file), where, wanted) if remote is None else remote
         return self._headers[file]
 
     def _names_in(self, file: str) -> Collection[str]:
@@ -73,7 +73,7 @@ class SafetensorsTable(TensorTable):
         return self._remote.get(file)
 
 
-def _read_header(file: OpenedFile | None, where: str, wanted: str | None) -> dict[str, Entry]:
+def read_header(file: OpenedFile | None, where: str, wanted: str | None) -> dict[str, Entry]:
     culprit = f"{where}: {wanted}" if wanted else where
     if file is None:
         raise CheckpointError(f"{culprit}: the file is missing")

@@ -11,6 +11,7 @@ linears     the modules that take the place of quantised linear layers
 cpu_linear  a faster step for the other linear layers on the CPU
 placement   which device each module goes to
 load        fills the skeleton; `rounding` is its `dense=`
+lora        adapters, through PEFT
 counting    `num_parameters`
 hook        what `register` changes in transformers; `pretrained` turns such a call into one of `load_model`
 upgrade     state dicts of 0.1.0
@@ -30,6 +31,7 @@ batch       several prompts at once
 
 from __future__ import annotations
 
+import importlib
 import os
 import re
 import threading
@@ -38,6 +40,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from nibblemoe.checkpoint.adapter import Adapter
 from nibblemoe.checkpoint.io import open_source
 from nibblemoe.checkpoint.load import LoadOptions
 from nibblemoe.checkpoint.models.config import ModelConfig, Probe
@@ -45,11 +48,12 @@ from nibblemoe.layers.share import ShardArgument
 from nibblemoe.ops.checks import FLOATS
 
 if TYPE_CHECKING:
+    from peft import LoraConfig
     from transformers import PreTrainedModel
 
     from nibblemoe.integrations.transformers.placement import Device, Placement
 
-_OLDEST = (5, 17)
+_OLDEST, _OLDEST_PEFT = (5, 17), (0, 22)
 _importing = threading.RLock()  # transformers' lazy modules may be seen half made by a second thread
 
 
@@ -58,6 +62,7 @@ def load_model(
     device: Device | None = None,
     dtype: torch.dtype | str = torch.bfloat16,
     *,
+    adapter: str | os.PathLike[str] | None = None,
     quantize: str | None = None,
     dense: str | None = None,
     method: str = "nearest",
@@ -75,7 +80,7 @@ def load_model(
     token: str | bool | None = None,
     **overrides: Any,
 ) -> PreTrainedModel:
-    """Load an FP4 checkpoint as an ordinary transformers model, for inference, whose quantised weights stay packed.
+    """Load an FP4 checkpoint as an ordinary transformers model, whose quantised weights stay packed.
 
     Tensors of parts that do not run, such as draft layers or a vision tower, are not read. The model's
     `skipped_tensors` maps the name of each to the reason.
@@ -85,6 +90,7 @@ def load_model(
         device: Where the model will run; the CPU by default.
         dtype: Of activations and unquantised weights: bfloat16 or float16, or float32 on the CPU. "auto" is the
             config's, or bfloat16 where it names none that can run.
+        adapter: A folder with a LoRA adapter that PEFT has saved. It runs beside the weights, in `dtype`.
         quantize: "nvfp4" or "mxfp4", to round FP8, 16-bit or float32 routed experts as they are read.
         dense: "fp8" or "nvfp4", to round the other linear layers too, for faster decoding at some cost in quality.
         method: How `quantize` chooses scales, as for `nibblemoe.quantize`.
@@ -102,7 +108,7 @@ def load_model(
 
     Raises:
         CheckpointError: The config, or a tensor of a module that runs, is missing, damaged or not understood.
-        ImportError: transformers 5.17 or later is not installed.
+        ImportError: transformers 5.17 or later is not installed, or for an adapter PEFT.
     """
     if dtype != "auto" and _float_type(dtype) is None:
         raise TypeError(f'dtype must be torch.bfloat16, torch.float16, torch.float32 or "auto", got {dtype!r}')
@@ -114,12 +120,38 @@ def load_model(
         from nibblemoe.integrations.transformers.load import load
         from nibblemoe.integrations.transformers.placement import Placement
 
+        if adapter is not None:
+            _require_peft("An adapter")
+            from nibblemoe.integrations.transformers.lora.load import add_adapter
+
+    files = None if adapter is None else Adapter(adapter)  # whose faults show before the model is read
     placement = Placement.checked(device, device_map, max_memory, experts_device)
     source = open_source(
         checkpoint, revision, subfolder=subfolder, cache_dir=cache_dir, local_files_only=local_files_only, token=token
     )
     config = ModelConfig(source, overrides)
-    return load(config, _float_type(dtype) or _own_dtype(config, placement), attn_implementation, options, placement)
+    model = load(config, _float_type(dtype) or _own_dtype(config, placement), attn_implementation, options, placement)
+    if files is not None:
+        add_adapter(model, files)
+    return model
+
+
+def prepare_lora(model: PreTrainedModel, config: LoraConfig) -> LoraConfig:
+    """Have PEFT adapt this model's packed experts, under `config`, as it would the 16-bit model's.
+
+    It returns `config`, to pass to `peft.get_peft_model`, or by that name to `PeftModel.from_pretrained`. The model
+    computes what it did, and from now on the packed layers' part of its state dict is on the host.
+
+    Raises:
+        ValueError: `config` would change quantised weights or their biases.
+        ImportError: PEFT is not installed.
+    """
+    with _importing:
+        require_transformers("prepare_lora")
+        _require_peft("prepare_lora")
+        from nibblemoe.integrations.transformers.lora.prepare import prepare
+
+    return prepare(model, config)
 
 
 def register() -> None:
@@ -164,11 +196,18 @@ ModelConfig.prober = _probe_layers
 
 
 def require_transformers(user: str) -> None:
-    needed = f"{user} needs transformers {'.'.join(map(str, _OLDEST))} or later"
-    remedy = "pip install --upgrade transformers accelerate"
+    _require(user, "transformers", _OLDEST, "pip install --upgrade transformers accelerate")
+
+
+def _require_peft(user: str) -> None:
+    _require(user, "peft", _OLDEST_PEFT, "pip install --upgrade peft")
+
+
+def _require(user: str, package: str, oldest: tuple[int, int], remedy: str) -> None:
+    needed = f"{user} needs {package} {'.'.join(map(str, oldest))} or later"
     try:
-        from transformers import __version__
+        version = importlib.import_module(package).__version__
     except ImportError as error:
         raise ImportError(f"{needed}, which did not import ({error}): {remedy}") from error
-    if tuple(map(int, re.findall(r"\d+", __version__)[:2])) < _OLDEST:
-        raise ImportError(f"{needed}, and {__version__} is installed: {remedy}")
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
+        raise ImportError(f"{needed}, and {version} is installed: {remedy}")

@@ -1,4 +1,4 @@
-"""Every private name of transformers that we use, so that a new release has one file to be checked against."""
+"""Every private name of transformers or PEFT that we use, so that a new release has one file to be checked against."""
 
 import copy
 from operator import attrgetter, methodcaller
@@ -60,3 +60,16 @@ def mask_length(config: GenerationConfig) -> int:
 
 
 padding_token = attrgetter("_pad_token_tensor")  # of a call's generation config
+
+
+def is_adapted(model: PreTrainedModel) -> bool:
+    """Whether transformers counts an adapter as the model's own, to switch and to save."""
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def mark_adapted(model: PreTrainedModel) -> None:
+    model._hf_peft_config_loaded = True
+
+
+def register_lora_layer(config: Any, target: type, layer: type) -> None:
+    config._register_custom_module({target: layer})

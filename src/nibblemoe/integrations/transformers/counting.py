@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import nn
 from transformers import PreTrainedModel
 
-from nibblemoe.integrations.transformers.linears import Fp8Embedding, Fp8Linear
+from nibblemoe.integrations.transformers.linears import Fp8Embedding, Fp8Layer
 from nibblemoe.layers.store import WeightStore
 from nibblemoe.layers.unpacked import UnpackedExperts
 
@@ -24,7 +24,7 @@ def _packed(module: nn.Module) -> int:
     if isinstance(module, WeightStore):
         sizes = module.geometry
         return sum(sizes.experts * sizes.rows * (sizes.columns + biased) for biased in module.biased.values())
-    if isinstance(module, Fp8Linear):
+    if isinstance(module, Fp8Layer):
         return module.out_features * (module.in_features + (module.bias is not None))
     if isinstance(module, UnpackedExperts):
         return sum(each.numel() for name, each in module.named_buffers() if name.endswith(("_weights", "_bias")))

@@ -21,6 +21,7 @@ from nibblemoe.generation.description import Attention, Block, DeltaNet, Descrip
 from nibblemoe.integrations.transformers.cpu_linear import CpuLinear
 from nibblemoe.integrations.transformers.experts import RoutedExperts
 from nibblemoe.integrations.transformers.linears import Fp4ModelLinear, Fp8Linear
+from nibblemoe.integrations.transformers.lora.guards import has_adapter
 from nibblemoe.kernels.block import DeltaHeads, Dense, Fp4Dense, Heads, Norm
 from nibblemoe.layers.shard import Local
 
@@ -79,6 +80,7 @@ def _describe(model: PreTrainedModel) -> Description:
     for key in family.unset:
         _require(getattr(config, key, None) is None, f"its config sets {key}")
     _require(getattr(config, "is_causal", True), "its config unsets is_causal")
+    _require(not has_adapter(model), "it has an adapter")
     stack = getattr(model.model, "language_model", model.model)
     _check_classes(model, stack)
     rope, table = stack.rotary_emb, stack.embed_tokens

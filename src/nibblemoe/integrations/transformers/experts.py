@@ -7,50 +7,87 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from numbers import Real
+from operator import methodcaller
 from typing import Any
 
 import torch
 from torch import nn
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
 
+from nibblemoe.checkpoint.adapter.experts import Stacking
 from nibblemoe.checkpoint.errors import CheckpointError, UnknownModelError
 from nibblemoe.checkpoint.models.config import Probe
 from nibblemoe.checkpoint.models.families import Family
 from nibblemoe.formats.activation import ACTIVATIONS, Activation
 from nibblemoe.integrations.transformers import _private
+from nibblemoe.layers.adapted import Updates, run_adapted
 from nibblemoe.layers.protocol import Experts
 from nibblemoe.layers.shard import refuse_partial
+
+STACKS = "gate_up_proj", "up_proj", "down_proj"  # the parameters that transformers' experts may have
 
 
 class RoutedExperts(nn.Module):
     """Holds one layer's `Fp4Experts` as `packed`. Offloaded experts stay where they are when the model is moved."""
 
     packed: Experts
+    stacking: Stacking | None = None  # of the module that it replaces; pickles of 0.1.0 have none
+    _shown_dtype: torch.dtype | None = None  # of the placeholders, once PEFT is to see them
+    gate_up_proj, up_proj, down_proj = (property(methodcaller("placeholder", name)) for name in STACKS)
 
     def __init__(self, original: Any):
         super().__init__()
         self.offloaded = False
         self.num_experts = len(original.get_parameter("down_proj"))
+        family, (_, hidden, inner) = _traits(original), _sizes(original)
+        self.stacking = Stacking(
+            self.num_experts, hidden, inner, family.gated, family.transposed, getattr(original, "is_transposed", False),
+            family.interleaved,
+        )  # fmt: skip
         self._normalize = None
         if getattr(original, "has_post_expert_norm", False):
             self.post_expert_norm = original.post_expert_norm
             self._normalize = _private.post_expert_norm(type(original))
 
-    def forward(self, x: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> torch.Tensor:
+    def forward(
+        self, x: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor, *, updates: Updates = ()
+    ) -> torch.Tensor:
         if self._normalize is None:
-            return self._run(x, top_k_index, top_k_weights)
+            return self._run(x, top_k_index, top_k_weights, updates)
         # The norm comes before the weighted sum, so each of a token's slots runs as a token of its own.
         ids, weights = top_k_index.reshape(-1, 1), top_k_weights.reshape(-1, 1)
-        slots = self._run(x.repeat_interleave(top_k_index.shape[1], 0), ids, torch.ones_like(weights))
+        slots = self._run(x.repeat_interleave(top_k_index.shape[1], 0), ids, torch.ones_like(weights), updates)
         return (self._normalize(self, slots, ids[:, 0]) * weights).unflatten(0, top_k_index.shape).sum(1).to(x.dtype)
 
-    def _run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    def _run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, updates: Updates) -> torch.Tensor:
         refuse_partial(self.packed)
+        run = partial(run_adapted, self.packed, updates) if updates else self.packed
         if not self.offloaded:
-            return self.packed(x, ids, weights)
+            return run(x, ids, weights)
         device = self.packed.device
-        return self.packed(x.to(device), ids.to(device), weights.to(device)).to(x.device)
+        return run(x.to(device), ids.to(device), weights.to(device)).to(x.device)
+
+    def show_parameters(self, dtype: torch.dtype) -> None:
+        """From now on it lists placeholders among its parameters. The model's own list does not ask it."""
+        assert self.stacking is not None
+        self._shown_dtype, self.is_transposed = dtype, self.stacking.marked_transposed
+
+    def placeholder(self, name: str) -> nn.Parameter:
+        """One NaN, in the shape of a stacked parameter of the 16-bit model."""
+        if not (self.stacking and self._shown_dtype and name in self.stacking.parameters):
+            raise AttributeError(name)
+        shape = self.stacking.shape(self.stacking.parameters[name])[:: -1 if self.stacking.transposed else 1]
+        value = torch.full((), torch.nan, dtype=self._shown_dtype, device=self.packed.device)
+        return nn.Parameter(value.expand(self.num_experts, *shape), requires_grad=False)
+
+    def named_parameters(self, prefix: str = "", *more: Any, **keywords: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        if self.stacking and self._shown_dtype:
+            yield from (
+                (f"{prefix}.{name}".removeprefix("."), self.placeholder(name)) for name in self.stacking.parameters
+            )
+        yield from super().named_parameters(prefix, *more, **keywords)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> RoutedExperts:
         for name, child in self.named_children():
@@ -99,8 +136,20 @@ def replace_experts(model: nn.Module, path: str) -> None:
 
 def probe(module: nn.Module, where: str) -> Probe:
     """The module's own account of its experts, which the tensors are then checked against."""
+    family = _traits(module)
+    activation = _identify_activation(module, family)
+    if activation is None:
+        raise CheckpointError(
+            f"{where}: the activation of {type(module).__name__} is none of those that the experts can compute "
+            f"({', '.join(ACTIVATIONS)}, each with or without a clamp)"
+        )
+    return Probe(type(module).__name__, replace(family, activation=activation), _sizes(module))
+
+
+def _traits(module: nn.Module) -> Family:
+    """All but the activation."""
     llama4 = isinstance(module, Llama4TextExperts)
-    family = Family(
+    return Family(
         gated=getattr(module, "has_gate", True),
         biased=getattr(module, "has_bias", False),
         weight_on_input=llama4,
@@ -108,15 +157,12 @@ def probe(module: nn.Module, where: str) -> Probe:
         interleaved=not getattr(module, "is_concatenated", True),
         normed=getattr(module, "has_post_expert_norm", False),
     )
-    activation = _identify_activation(module, family)
-    if activation is None:
-        raise CheckpointError(
-            f"{where}: the activation of {type(module).__name__} is none of those that the experts can compute "
-            f"({', '.join(ACTIVATIONS)}, each with or without a clamp)"
-        )
+
+
+def _sizes(module: nn.Module) -> tuple[int, ...]:
+    """E, H and I."""
     down = module.get_parameter("down_proj")
-    sizes = tuple((down.mT if family.transposed else down).shape)
-    return Probe(type(module).__name__, replace(family, activation=activation), sizes)
+    return tuple((down.mT if _traits(module).transposed else down).shape)
 
 
 def _identify_activation(module: Any, family: Family) -> Activation | None:

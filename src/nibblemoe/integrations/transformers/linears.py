@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -20,11 +21,19 @@ from nibblemoe.layers.checks import LINEAR_PRECISIONS
 from nibblemoe.layers.linear import Fp4Linear
 from nibblemoe.ops.fp8 import expanded_fp8_linear, fp8_linear
 
+NO_MERGE = (
+    "quantised weights cannot be written to, and rounding would lose most of a merged adapter: run it unmerged, or "
+    "merge it into the 16-bit source with `nibblemoe quantize --adapter`"
+)
+
 
 class QuantizedLinear(nn.Module):
     """Gives a quantised layer the `weight` that model code expects of any linear layer."""
 
     dtype: torch.dtype  # of the model, which the weights never take
+
+    def __init__(self) -> None:
+        nn.Module.__init__(self)  # and not `nn.Linear`'s. Some are of that class only so that PEFT takes them for one
 
     @property
     def weight(self) -> LazyWeight:
@@ -52,6 +61,15 @@ class LazyWeight:
     def _values(self) -> torch.Tensor:
         return self._layer.matrix().dequantize().to(self.dtype)
 
+    @property
+    def data(self) -> torch.Tensor:
+        """Through which PEFT merges."""
+        return self._values().as_subclass(_ReadOnly)
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        raise RuntimeError(NO_MERGE)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
@@ -69,7 +87,18 @@ class LazyWeight:
         return function(*args, **kwargs)
 
 
-class Fp4ModelLinear(Fp4Linear, QuantizedLinear):
+class _ReadOnly(torch.Tensor):
+    """A dequantised copy, on which a write would be lost."""
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and isinstance(args[0], cls) and re.fullmatch(r"[a-z]\w*_|__setitem__", function.__name__):
+            raise RuntimeError(NO_MERGE)
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **(kwargs or {}))
+
+
+class Fp4ModelLinear(Fp4Linear, QuantizedLinear, nn.Linear):  # type: ignore[misc, override]
     def __init__(self, weight: Fp4Tensor, bias: torch.Tensor | None, dtype: torch.dtype, **options: Any):
         super().__init__(weight, bias, **options)
         self.dtype = dtype
@@ -82,8 +111,8 @@ class Fp4ModelLinear(Fp4Linear, QuantizedLinear):
         return super()._apply(fn, recurse)
 
 
-class Fp8Linear(QuantizedLinear):
-    """Keeps its weights in FP8. Activations are not rounded.
+class Fp8Layer(QuantizedLinear):
+    """Keeps its weights in FP8.
 
     `input_scale` is kept only to be saved again.
     """
@@ -106,6 +135,16 @@ class Fp8Linear(QuantizedLinear):
     def matrix(self) -> Fp8Matrix:
         return Fp8Matrix(self.codes.view(torch.float8_e4m3fn), self.scales, self.block)
 
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """Follow `fn` to its device. Nothing is cast: scales are used as stored."""
+        self._follow_cast(fn)
+        device = fn(self.codes.new_empty(0)).device
+        return super()._apply(lambda tensor: tensor.to(device), recurse)
+
+
+class Fp8Linear(Fp8Layer, nn.Linear):  # type: ignore[misc]
+    """Activations are not rounded."""
+
     def for_gemv(self) -> Dense | None:
         """None if its sizes do not suit the GPU's kernels."""
         fits = self.in_features % 16 == 0 and (self.block[1] % 32 == 0 or self.block[1] >= self.in_features)
@@ -122,14 +161,8 @@ class Fp8Linear(QuantizedLinear):
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}, block={self.block}"
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        """Follow `fn` to its device. Nothing is cast: scales are used as stored."""
-        self._follow_cast(fn)
-        device = fn(self.codes.new_empty(0)).device
-        return super()._apply(lambda tensor: tensor.to(device), recurse)
 
-
-class Fp8Embedding(Fp8Linear):
+class Fp8Embedding(Fp8Layer):
     """A table that is kept, moved and saved as an FP8 layer is. Only the rows that are looked up are expanded."""
 
     def __init__(self, weight: Fp8Matrix, dtype: torch.dtype):

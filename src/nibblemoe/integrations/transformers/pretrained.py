@@ -60,7 +60,8 @@ class Call:
         if base := self._adapters_base():
             if Call(self.kind, base, (), self.keywords | {"revision": None, "subfolder": None})._find():
                 raise ValueError(
-                    f"{self.path}: is an adapter for {base}, and from_pretrained adds none to an FP4 model"
+                    f"{self.path}: is an adapter for {base}, and from_pretrained adds none to an FP4 model; "
+                    "use nibblemoe.load_model(..., adapter=FOLDER)"
                 )
             return None
         return self._find()

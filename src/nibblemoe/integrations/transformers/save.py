@@ -33,7 +33,8 @@ from nibblemoe.formats.spec import FORMATS
 from nibblemoe.integrations.transformers import _private
 from nibblemoe.integrations.transformers.experts import RoutedExperts
 from nibblemoe.integrations.transformers.inventory import Inventory
-from nibblemoe.integrations.transformers.linears import Fp8Linear, QuantizedLinear
+from nibblemoe.integrations.transformers.linears import Fp8Layer, QuantizedLinear
+from nibblemoe.integrations.transformers.lora.guards import has_adapter
 from nibblemoe.integrations.transformers.subclass import adopt
 from nibblemoe.layers import stored_form
 from nibblemoe.layers.experts import Fp4Experts
@@ -95,14 +96,18 @@ class PackedWeights(HfQuantizer):
 
     @property
     def is_trainable(self) -> bool:
-        return False
+        return True  # with adapters
 
     @property
     def is_compileable(self) -> bool:
         return True
 
-    def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[Tensors, dict[str, str]]:
+    def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[Tensors | None, dict[str, str]]:
         """The tensors under their names in the files. The config is told of their dialect."""
+        if _private.is_adapted(model):
+            return None, {}  # transformers then writes the adapter alone
+        if has_adapter(model):
+            raise ValueError("this model holds PEFT's layers: save the PeftModel, or call its `unload` first")
         model_type, plain = model.config.get_text_config().model_type, self._plain_tensors(model)
         saved = _Contents(
             plain, [name.removesuffix(".weight") for name, each in plain.items() if _is_matrix(name, each)]
@@ -116,9 +121,9 @@ class PackedWeights(HfQuantizer):
                 self._add_experts(saved, path, module.packed, FAMILIES.get(model_type.removesuffix("_text"), Family()))
             elif path in self._spellings:  # transformers' own module, in a pickle of 0.1.0
                 saved.kept.append(self._saved_name(path))
-            elif isinstance(module, Fp8Linear) and path in self._tables and module.scales.numel() == 1:
+            elif isinstance(module, Fp8Layer) and path in self._tables and module.scales.numel() == 1:
                 saved.add(self._saved_name(path), table_fields(module.matrix(), self._tables[path]), None)
-            elif isinstance(module, Fp8Linear):
+            elif isinstance(module, Fp8Layer):
                 saved.fp8[self._saved_name(path)] = {"": Matrix(module.matrix(), module.bias, module.input_scale)}
             elif isinstance(module, QuantizedLinear):
                 projection = _on_host(module)[""]

@@ -32,6 +32,8 @@ def signature(model: Any) -> list[Any]:
             raise NotCapturable(_cause(model, module))
         found += type(module), type(module).forward
         found += [value for value in state.values() if type(value) in _NUMBERS]
+        if "_active_adapter" in state:  # one of PEFT's layers
+            found.append(repr([state.get(name) for name in ("_active_adapter", "scaling", "merged_adapters")]))
         for tensor in (*state["_parameters"].values(), *state["_buffers"].values()):
             found += (None,) if tensor is None else (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         pending += [child for child in state["_modules"].values() if child is not None]

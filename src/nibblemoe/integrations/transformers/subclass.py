@@ -12,6 +12,7 @@ from transformers import GenerationMixin, PreTrainedModel
 from nibblemoe.generation.graph import NotCapturable
 from nibblemoe.integrations.transformers import generate, paths
 from nibblemoe.integrations.transformers.counting import num_parameters
+from nibblemoe.integrations.transformers.lora import guards
 from nibblemoe.integrations.transformers.overwrite import save_whole_or_not_at_all
 
 _OTHER_LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "an assistant or prompt look-up"}
@@ -36,9 +37,19 @@ def _subclass(kind: Any) -> type[PreTrainedModel]:
         paths.forget(model)  # whose decoders would keep the old tensors alive
         return kind._apply(model, *arguments, **keywords)
 
+    def set_attribute(model: PreTrainedModel, name: str, value: Any) -> None:
+        if name == "peft_config":  # the last thing that PEFT does to a model
+            guards.check_injected(model, value)
+        kind.__setattr__(model, name, value)
+
+    def load_state(model: PreTrainedModel, state: Any, prefix: str, *rest: Any) -> None:
+        rest[-1].extend(guards.unplaced(model, state, prefix))  # to the errors, which `strict=False` does not excuse
+        kind._load_from_state_dict(model, state, prefix, *rest)
+
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
     methods = {"save_pretrained": save_pretrained, "num_parameters": num_parameters}
     methods |= {"__reduce_ex__": reduce, "_apply": apply}
+    methods |= {"__setattr__": set_attribute, "_load_from_state_dict": load_state}
     if getattr(kind, "_sample", None) is GenerationMixin._sample:
         methods |= {"_sample": _sample} | {name: _announced(kind, name) for name in _OTHER_LOOPS}
     return type(kind.__name__, (kind,), names | methods)

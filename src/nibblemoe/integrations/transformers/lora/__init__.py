@@ -1,0 +1,7 @@
+"""LoRA on a loaded model, through PEFT. Only `guards` can be imported without it.
+
+guards    errors where PEFT alone would pass over packed experts, or over tensors
+wrapper   the layer that PEFT puts around packed experts
+prepare   `prepare_lora`
+load      `load_model(adapter=...)`
+"""

@@ -1,0 +1,74 @@
+"""Experts with low-rank updates, against autograd through weights that have the updates added."""
+
+import pytest
+import torch
+
+import nibblemoe as nm
+from nibblemoe.generation import graph
+from nibblemoe.layers.adapted import run_adapted
+from nibblemoe.measure.error import worst_row_error
+from nibblemoe.measure.shapes import Shape
+from nibblemoe.ops.lora import LowRank
+from tests.builders import arguments, gradients, on, poisoned, same_bits
+from tests.layers.test_backward import SHAPE, TOLERANCES, padded_batch
+from tests.layers.test_unpacked import build
+from tests.ops.views import randn
+
+
+def factors(shape, rank):
+    """a and b of the up GEMM, then of the down GEMM. b has the experts on its last axis, as in PEFT."""
+    sizes = (2 * shape.inner, shape.hidden), (shape.hidden, shape.inner)
+    pairs = ((randn(shape.experts, rank, k) / k**0.5, randn(n, rank, shape.experts).permute(2, 0, 1)) for n, k in sizes)
+    return [each for pair in pairs for each in pair]
+
+
+def adapted(layer):
+    def run(x, ids, weights, *own):
+        return run_adapted(layer, [("up", LowRank(*own[:2], 0.25)), ("down", LowRank(*own[2:], 0.5))], x, ids, weights)
+
+    return run
+
+
+def merged(gate_up, down):
+    def run(x, ids, weights, *own):
+        return nm.reference.dense_experts(x, ids, weights, gate_up + own[1] @ own[0] / 4, down + own[3] @ own[2] / 2)
+
+    return run
+
+
+def check(layer, gate_up, down, x, *rest):
+    ours, oracle, tolerance = adapted(layer), merged(gate_up, down), TOLERANCES[x.device.type][x.dtype]
+    with poisoned():
+        out, found = ours(x, *rest), gradients(ours, x, *rest)
+    assert worst_row_error(out, oracle(x.float(), *rest)) < tolerance
+    assert all(map(same_bits, found, gradients(ours, x, *rest)))
+    for one, expected in zip(found, gradients(oracle, x.float(), *rest), strict=True):
+        rows = len(one) if one.ndim == 3 else 1  # each expert's own, so that the idle one's must be zeros
+        assert worst_row_error(one.reshape(rows, -1), expected.reshape(rows, -1)) < tolerance
+
+
+def test_output_and_gradients(device):
+    shape = Shape(SHAPE.hidden, SHAPE.inner, SHAPE.experts, SHAPE.top_k)
+    given = on(device, arguments(shape))
+    stacks = torch.cat([given["gate"].dequantize(), given["up"].dequantize()], 1), given["down"].dequantize()
+    call = padded_batch(shape, 20, device, torch.bfloat16 if device == "cuda" else torch.float32)
+    check(nm.Fp4Experts(**given), *stacks, *call, *(each.to(device) for each in factors(shape, 3)))
+
+
+def test_fp8_experts_take_updates_and_stay_out_of_graphs():
+    shape = Shape(48, 32, 3, 2)
+    layer, given, _ = build(shape, (16, 24))
+    gate, up, down = (
+        torch.stack([each[role].weight.dequantize() for each in given]) for role in ("gate", "up", "down")
+    )
+    call = *padded_batch(shape, 9), *factors(shape, 2)
+    check(layer, torch.cat([gate, up], 1), down, *call)
+    with pytest.raises(graph.NotCapturable, match="grouped_unpacked_matmul"), graph.NoWaiting():
+        adapted(layer)(*call)
+
+
+def test_no_tokens_give_gradients_of_zero():
+    x, ids, weights = (each[:0] for each in padded_batch(SHAPE, 3))
+    own = factors(SHAPE, 2)
+    found = gradients(adapted(nm.Fp4Experts(**arguments(SHAPE))), x, ids, weights, *own)
+    assert all(torch.equal(one, torch.zeros_like(other)) for one, other in zip(found[2:], own, strict=True))
