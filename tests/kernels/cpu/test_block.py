@@ -18,6 +18,8 @@ from nibblemoe.kernels.cpu.decode.jobs import Place
 from nibblemoe.kernels.cpu.stages import linear_stage
 from nibblemoe.measure.shapes import Shape
 from tests.builders import arguments, fp4, same_bits
+from tests.conftest import force_cpu_kernel
+from tests.kernels.cpu.margins import Poisoned
 
 
 @pytest.fixture(params=["native", "portable", "wide"])
@@ -46,6 +48,26 @@ def test_dense_products(tiles, seed):
     out = launches.multiply(queue.Queue(), x, layer)
     torch.testing.assert_close(out.double(), x.double() @ weight.double().T + bias, rtol=0, atol=1e-5)
     assert all(same_bits(launches.multiply(queue.Queue(), x[:n], layer), out[:n]) for n in range(1, 14))
+
+
+def check_paired_product(seed):
+    pick, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    tokens, rows, columns = pick.choice([33, 64, 150]), pick.choice([16, 31, 97, 400]), 32 * pick.randint(1, 19)
+    shapes = (rows, columns), (tokens, columns), (rows,)
+    weight, x, bias = (torch.randn(*shape, generator=generator) for shape in shapes)
+    layer = Dense(weight := weight.bfloat16(), None, bias := bias.bfloat16() if seed % 2 else None)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(queue, "allocate", (memory := Poisoned()).allocate)
+        out = launches.multiply(queue.Queue(), x, layer, may_round=True)
+        memory.check()
+    expected = x.bfloat16().double() @ weight.double().T + (0 if bias is None else bias)
+    assert (out - expected).norm() < 1e-6 * expected.norm()
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_dense_products_of_pairs_in_bfloat16(seed, monkeypatch):
+    force_cpu_kernel("avx512_bf16", monkeypatch)
+    check_paired_product(seed)
 
 
 @pytest.mark.parametrize("dtype", launches.KINDS)

@@ -55,8 +55,9 @@ def finish(process):
 @pytest.mark.parametrize(
     ("features", "name"),
     [
-        ("avx2 fma f16c avx512f avx512bw avx512bf16 sse4a", "avx512_bf16"),
-        ("avx2 fma f16c avx512f avx512bw avx512bf16", "avx512"),
+        ("avx2 fma f16c avx512f avx512bw avx512vnni avx512bf16 amx-tile amx-bf16", "amx"),
+        ("avx2 fma f16c avx512f avx512bw avx512vnni avx512bf16 sse4a", "avx512_bf16"),
+        ("avx2 fma f16c avx512f avx512bw avx512vnni avx512bf16", "avx512"),
         ("avx2 fma f16c sse4a", "avx2"),
         ("avx2", "portable"),
         ("neon dotprod", "neon"),
@@ -87,7 +88,7 @@ def test_the_switch_forces_an_instruction_set(instructions):
 def test_an_unknown_value_of_the_switch_is_an_error(monkeypatch):
     monkeypatch.setenv(choice.SWITCH, "sse")
     weight = identity(16)[0]
-    with pytest.raises(ValueError, match=r"NIBBLEMOE_CPU_KERNEL must be one of avx512_bf16, .*, pytorch, got 'sse'"):
+    with pytest.raises(ValueError, match=r"NIBBLEMOE_CPU_KERNEL must be one of amx, .*, pytorch, got 'sse'"):
         Fp4Linear(weight)(weight.dequantize())
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 
@@ -101,7 +101,7 @@ class CpuPass(Pass):
             if isinstance(stored := layer.stored, Fp4Dense):
                 in_fp4.setdefault((stored.spec.format, stored.spec.precision), {})[index] = stored
             elif stored:
-                outs[index] = launches.multiply(queue, x, stored, beside=bool(outs))
+                outs[index] = launches.multiply(queue, x, stored, beside=bool(outs), may_round=self._may_round)
             else:
                 outs[index] = self._uncompiled(layer.call, layer.rows, x)
         for (format, precision), group in in_fp4.items():
@@ -123,7 +123,7 @@ class CpuPass(Pass):
         kernel = step_kernel(layer.format, layer.precision, tokens)
         batch, (first, second) = Batch(self.queue, kernel, layer.experts, ids, weights), expert_stages(layer)
         (inner,) = batch.first_gemms([(first, experts._up.packed)], x, self._narrow)
-        return batch.second_gemm(second, experts._down.packed, inner)
+        return batch.second_gemm(second, experts._down.packed, inner, self._may_round)
 
     def _attend(self, index: int, mixer: Attention, qkv: list[torch.Tensor]) -> torch.Tensor:
         return launches.attend(self.queue, mixer.heads, qkv, mixer.weights, self.cos_sin, self._place(index, qkv[0]))
@@ -151,6 +151,12 @@ class CpuPass(Pass):
     @property
     def _narrow(self) -> bool:
         return self._dtype == torch.bfloat16
+
+    @cached_property
+    def _may_round(self) -> bool:
+        """The loops that this allows depend on the batch."""
+        layers = (block.routed.experts for block in self.description.blocks if block.routed)
+        return self._narrow and not any(each.batch_invariant for each in layers)
 
 
 @torch.no_grad()

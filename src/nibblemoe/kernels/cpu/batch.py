@@ -64,10 +64,10 @@ class Batch:
             outs.append(out)
         return outs
 
-    def second_gemm(self, stage: Stage, packed: Packed, inner: torch.Tensor) -> torch.Tensor:
-        """[pairs, K], which may be overwritten, to float32 [T, N]."""
+    def second_gemm(self, stage: Stage, packed: Packed, inner: torch.Tensor, may_round: bool = False) -> torch.Tensor:
+        """[pairs, K], which may be overwritten, to float32 [T, N]. It `may_round` that to bfloat16, to be faster."""
         stage.check(packed)
-        if (operand := self._operand(inner, self._slot_to_pair, narrow=False)) is None:
+        if (operand := self._operand(inner, self._slot_to_pair, may_round and self._pairs_up())) is None:
             operand = _Operand(inner, self._slot_to_pair)
             self._round(stage, packed, inner, self._slot_to_pair, inner, jobs.FP8_FROM_BFLOAT16)
         out = self._queue.empty(torch.float32, self._tokens, stage.geometry.rows)
@@ -85,11 +85,16 @@ class Batch:
             return _Operand(records, slot_to_row)
         if kernel.precision != "w4a16":
             return None
-        if not (narrow and kernel.variant.bfloat16):
+        if not (narrow and self._pairs_up()):
             return _Operand(rows, slot_to_row, narrow)
-        pairs, usable = queue.empty(torch.bfloat16, count, columns), queue.empty(torch.int64, 1)
-        queue.add(kernel.pair_up, jobs.Pairing(0, rows, rows.numel(), pairs, usable))
+        tasks = queue.tasks(work := _ROUNDING_WORK * rows.numel())
+        pairs, usable = queue.empty(torch.bfloat16, count, columns), queue.empty(torch.int64, tasks)
+        queue.add(kernel.pair_up, jobs.Pairing(0, tasks, rows, rows.numel(), pairs, usable), work)
         return _Operand(rows, slot_to_row, narrow, pairs, usable)
+
+    def _pairs_up(self) -> bool:
+        variant = self._kernel.variant
+        return variant.bfloat16 and (not variant.instructions.amx or self._tokens > variant.instructions.streamed)
 
     def _multiply(self, stage: Stage, packed: Packed, operand: _Operand, out: torch.Tensor, beside: bool) -> None:
         queue, kernel, work = self._queue, self._kernel, self._work(stage)
@@ -99,6 +104,7 @@ class Batch:
             queue.scratch, packed.weights, packed.factors, packed.bias, units,
             self._runs, self._run_count, self._slot_to_pair, self._slot_to_token, self._weights, self._tokens,
             operand.rows, operand.slot_to_row, out, operand.narrow, operand.pairs, operand.usable,
+            0 if operand.usable is None else len(operand.usable),
         )  # fmt: skip
         queue.add(kernel.multiply, job, work, beside=beside)
 

@@ -6,21 +6,21 @@ from typing import Any
 
 from nibblemoe.formats.spec import FORMATS
 from nibblemoe.kernels.cpu import gemm, integers, operands, panel, records, team
-from nibblemoe.kernels.cpu.decode import attention, deltanet, dense, routing, rows, tiles
+from nibblemoe.kernels.cpu.decode import attention, deltanet, dense, paired, routing, rows, tiles
 from nibblemoe.kernels.cpu.instructions import INSTRUCTION_SETS, SPLIT, InstructionSet, Variant
 from nibblemoe.kernels.cpu.jit import Compiled, compile_function, processor_features
 
-__all__ = ["Kernel", "block_kernel", "processor_features"]
+__all__ = ["Kernel", "block_kernel", "chosen", "processor_features"]
 _BLOCK_MODULES = {
-    each.__name__.rpartition(".")[2]: each for each in (attention, deltanet, dense, routing, rows, team, tiles)
+    each.__name__.rpartition(".")[2]: each for each in (attention, deltanet, dense, paired, routing, rows, team, tiles)
 }
 
 
 class Kernel:
     def __init__(self, instructions: InstructionSet, format: str, precision: str):
         parts = {"w4i8": 1, SPLIT: 3}.get(precision, 0)
-        if parts and "avx512f" in instructions.features:
-            instructions = INSTRUCTION_SETS["avx2"]  # the integer loops are written for 8 lanes
+        if parts and instructions.name == "avx512":
+            instructions = INSTRUCTION_SETS["avx2"]  # with 16 lanes, the integer loops need VNNI
         variant = Variant(instructions, FORMATS[format], precision == "w4a8", parts)
         self.variant, self.precision = variant, precision
         self.panel = written(integers.gemm if parts else panel.gemm, variant)
@@ -36,11 +36,15 @@ class Kernel:
             self.survey = _shared(operands.survey)
 
 
+def chosen(instructions: InstructionSet) -> InstructionSet:
+    return instructions
+
+
 def block_kernel(instructions: InstructionSet, name: str) -> Compiled:
-    """`name` is a module and its function. LLVM vectorises all but the tiles by itself."""
+    """`name` is a module and its function. Most are left for LLVM to vectorise."""
     module, function = name.split(".")
     found = getattr(_BLOCK_MODULES[module], function)
-    return written(found, instructions) if module == "tiles" else _shared(found)
+    return written(found, instructions) if module == "tiles" or found is paired.multiply else _shared(found)
 
 
 @cache

@@ -109,7 +109,9 @@ def _accumulators(
         unit, factor = binade, unit / binade
     row = panel * job.panel_rows
     rows = min(job.panel_rows, gemm.rows - row)
-    paired = present(job.usable) and job.usable[0] != 0
+    paired = job.pairings > 0
+    for task in range(job.pairings):
+        paired &= job.usable[task] != 0
     call(job.panel, (
         _weights(job, gemm, run, matrix, panel), (rows + STRIP_ROWS - 1) // STRIP_ROWS, gemm.blocks, unit, ahead,
         job.inputs, job.bfloat16_inputs, np.int64(paired), gemm.by_block, at(job.slot_to_input, start), count, tile,

@@ -17,6 +17,7 @@ class InstructionSet:
     vectors: int  # a panel is this many vectors of rows
     streamed: int  # up to this many tokens, weights are dequantised in registers and never stored
     group: int  # the most tokens whose accumulators stay in registers while a dequantised tile is multiplied
+    amx: bool = False  # a tile in bfloat16 is multiplied by that, and a few tokens never are in bfloat16
 
     @property
     def panel_rows(self) -> int:
@@ -32,11 +33,23 @@ class InstructionSet:
         """Its fastest table holds 16 bytes."""
         return self.name in ("avx2", "neon")
 
+    @property
+    def bfloat16(self) -> bool:
+        """It multiplies bfloat16 values as they are, two at a time."""
+        return "avx512bf16" in self.features
 
+    @property
+    def vnni(self) -> bool:
+        return "avx512vnni" in self.features
+
+
+AMX = frozenset({"amx-tile", "amx-bf16"})
+_BFLOAT16 = frozenset({"avx512f", "avx512bw", "avx512vnni", "avx512bf16"})
 INSTRUCTION_SETS = {
     each.name: each
     for each in (
-        InstructionSet("avx512_bf16", frozenset({"avx512f", "avx512bw", "avx512bf16"}), 16, 4, streamed=4, group=6),
+        InstructionSet("amx", _BFLOAT16 | AMX, 16, 4, streamed=4, group=6, amx=True),
+        InstructionSet("avx512_bf16", _BFLOAT16, 16, 4, streamed=4, group=6),
         InstructionSet("avx512", frozenset({"avx512f"}), 16, 4, streamed=4, group=6),
         InstructionSet("avx2", frozenset({"avx2", "fma", "f16c"}), 8, 2, streamed=3, group=6),
         InstructionSet("neon", frozenset({"neon", "dotprod"}), 8, 2, streamed=3, group=6),
@@ -46,8 +59,8 @@ INSTRUCTION_SETS = {
 
 
 def fastest(features: frozenset[str]) -> InstructionSet:
-    """The bfloat16 instruction is only known to be faster on AMD's processors, which alone have SSE4a."""
-    usable = features if "sse4a" in features else features - {"avx512bf16"}
+    """AVX-512's bfloat16 instruction is only known to be faster on AMD's processors, which alone have SSE4a."""
+    usable = features if "sse4a" in features or features >= AMX else features - {"avx512bf16"}
     return next(each for each in INSTRUCTION_SETS.values() if each.features <= usable)
 
 
@@ -70,8 +83,7 @@ class Variant:
 
     @property
     def bfloat16(self) -> bool:
-        """Tokens in bfloat16 can be multiplied as they are, two values at a time."""
-        return "avx512bf16" in self.instructions.features and not self.fp8
+        return self.instructions.bfloat16 and not self.fp8
 
     @property
     def by_block_tokens(self) -> int:

@@ -104,11 +104,10 @@ class _IntegerLoops(Loops):
     def _sums(self, record: ir.Value, codes: Sequence[Sequence[ir.Value]]) -> list[ir.Value]:
         builder, vectors, totals = self._builder, self._vectors, list[ir.Value]()
         for part in range(self._variant.parts):
-            sums: list[ir.Value] = []
+            sums: list[Any] = [None] * len(codes)
             for place, own in enumerate(zip(*codes, strict=True)):
                 columns = vectors.spread(vectors.load(INT, record, PART_WORDS * part + place))
-                products = [vectors.byte_products(each, columns) for each in own]
-                sums = list(map(builder.add, sums, products)) or products
+                sums = [vectors.add_byte_products(each, columns, last) for each, last in zip(own, sums, strict=True)]
             sums = [vectors.word_sums(each, 8 * part) for each in sums]
             totals = list(map(builder.add, totals, sums)) or sums
         return totals

@@ -1,5 +1,6 @@
 """How Numba is used: C functions on raw addresses, compiled once and kept on disk."""
 
+import ctypes
 import hashlib
 import pickle
 import sys
@@ -16,6 +17,8 @@ from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
+
+from nibblemoe.kernels.cpu.instructions import AMX
 
 _SOURCES = (
     "formats",
@@ -53,7 +56,14 @@ class Compiled:
 
 def processor_features() -> frozenset[str]:
     """Those that Numba compiles for: the host's, unless NUMBA_CPU_FEATURES says otherwise."""
-    return features_of(*_target())
+    features = features_of(*_target())
+    return features - AMX if features >= AMX and not _may_use_amx() else features
+
+
+@cache
+def _may_use_amx() -> bool:
+    """Linux wants to be asked first, by arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)."""
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, (158, 0x1023, 18))) == 0
 
 
 @cache

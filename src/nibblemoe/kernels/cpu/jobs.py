@@ -106,7 +106,8 @@ class GemmJob(NamedTuple):
     outputs: Floats
     factor_last: int  # the factor's mantissa multiplies the accumulators, which leaves weights that bfloat16 holds
     bfloat16_inputs: Floats  # `inputs` again, from a pairing
-    usable: Longs  # whether that succeeded
+    usable: Longs  # [pairings]: whether each of its tasks succeeded
+    pairings: int
 
 
 class Rounding(NamedTuple):
@@ -156,13 +157,14 @@ class Survey(NamedTuple):
 
 
 class Pairing(NamedTuple):
-    """Tokens in the order in which the bfloat16 instruction takes them."""
+    """Tokens rounded to bfloat16, and again in the order in which its instructions take them."""
 
     next_task: int
-    values: Shorts  # float32 values that bfloat16 holds
+    tasks: int
+    values: Floats
     size: int
-    pairs: Shorts  # bfloat16
-    usable: Longs  # 0 if a value is too small for the instruction
+    pairs: Shorts
+    usable: Longs  # [tasks]: 0 if a value is too small for the instructions
 
 
 def record_words(parts: int) -> int:

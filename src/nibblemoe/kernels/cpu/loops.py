@@ -1,13 +1,13 @@
 """The three inner loops of a panel's GEMM, unrolled so that all accumulators stay in registers.
 
-    stream:    dequantise weights in registers, and multiply them by a few tokens at once
-    dequantise:    dequantise some columns into a tile that fits the first-level cache
-    multiply:  multiply that tile by a group of tokens
+    stream:      dequantise weights in registers, and multiply them by a few tokens at once
+    dequantize:  dequantise some columns into a tile that fits the first-level cache
+    multiply:    multiply that tile by more tokens
 
 Each adds a row's products one at a time, in `_ORDER` within each word's columns. That is the order of the bfloat16
 instruction, on codes from the word's two halves. So a sum has the same bits whichever loop made it, and whatever other
-tokens were there. The exception is a stream `by_block`, which saves a multiplication for each weight by scaling each
-block's sum.
+tokens were there. The exceptions are AMX, and a stream `by_block`, which saves a multiplication for each weight by
+scaling each block's sum.
 
 In bfloat16, a token's values are paired in the same way, and each pair takes one float32's place.
 """
@@ -19,6 +19,7 @@ from itertools import chain
 from llvmlite import ir
 from numba.core import cgutils
 
+from nibblemoe.kernels.cpu import amx
 from nibblemoe.kernels.cpu.instructions import Variant
 from nibblemoe.kernels.cpu.jobs import SMALLEST_BFLOAT16_OPERAND
 from nibblemoe.kernels.cpu.vectors import FLOAT, LONG, SIGN, Vectors
@@ -108,10 +109,30 @@ class Loops:
         return builder.icmp_unsigned("==", builder.bitcast(found, mask := ir.IntType(vectors.lanes)), mask(0))
 
     def multiply(
+        self, bfloat16: bool, tile: ir.Value, lines: ir.Value, ahead: ir.Value, ahead_bytes: ir.Value, rows: ir.Value,
+        width: ir.Value, index: ir.Value, tokens: ir.Value, acc: ir.Value,
+    ) -> None:  # fmt: skip
+        """Add to `acc`. Tokens go in groups as equal as can be, none under half full, which share the prefetching."""
+        builder, vectors, most = self._builder, self._vectors, self._variant.instructions.group
+        if bfloat16 and self._variant.instructions.amx:
+            with cgutils.for_range_slice(builder, LONG(0), ahead_bytes, LONG(_CACHE_LINE)) as (place, _):
+                vectors.prefetch(ahead, place)
+            return amx.multiply(vectors, tile, lines, rows, width, index, tokens, acc)
+        groups = builder.udiv(builder.add(tokens, LONG(most - 1)), LONG(most))
+        step = builder.add(builder.udiv(builder.sub(ahead_bytes, LONG(1)), builder.mul(lines, groups)), LONG(1))
+        with cgutils.for_range(builder, groups) as loop:
+            parts = loop.index, builder.add(loop.index, LONG(1))
+            start, stop = (builder.udiv(builder.mul(part, tokens), groups) for part in parts)
+            fetch = vectors.at(ahead, builder.mul(loop.index, builder.mul(step, lines)))
+            own = vectors.at(index, start), vectors.at(acc, builder.mul(start, LONG(self._panel_rows)))
+            for size in range(most // 2, most + 1):
+                with builder.if_then(builder.icmp_signed("==", builder.sub(stop, start), LONG(size))):
+                    self._multiply_group(bfloat16, size, tile, lines, fetch, step, rows, width, *own)
+
+    def _multiply_group(
         self, bfloat16: bool, tokens: int, tile: ir.Value, lines: ir.Value, ahead: ir.Value, ahead_step: ir.Value,
         rows: ir.Value, width: ir.Value, index: ir.Value, acc: ir.Value,
     ) -> None:  # fmt: skip
-        """Add to `acc`."""
         builder, vectors = self._builder, self._vectors
         inputs = self._inputs(tokens, rows, index, width)
         add, order = (vectors.dot_add, range(_HALF_WORD)) if bfloat16 else (vectors.multiply_add, _ORDER)

@@ -5,7 +5,7 @@ import numpy as np
 from nibblemoe.formats import NVFP4
 from nibblemoe.formats.rounding import CODE_MAX, E4M3_MAX, E4M3_MIN, E8M0_MAX_BYTE
 from nibblemoe.kernels.cpu import jobs
-from nibblemoe.kernels.cpu.jit import as_words, at, inner, take_task
+from nibblemoe.kernels.cpu.jit import as_shorts, as_words, at, inner, take_task
 from nibblemoe.kernels.layouts.strips import STRIP_ROWS, WORD_CODES
 
 _NVFP4_BLOCK = NVFP4.block
@@ -15,15 +15,22 @@ _SMALLEST_BITS = int(np.float32(jobs.SMALLEST_BFLOAT16_OPERAND).view(np.int32)) 
 
 def pair_up(thread: int, end: int, address: list[jobs.Pairing]) -> None:
     """Put column i + 4 of each word after column i."""
-    if take_task(address):
-        return
-    job, tiny = address[0], 0
-    for start in range(0, job.size, WORD_CODES):
-        for i in range(WORD_CODES):
-            job.pairs[start + i] = job.values[2 * (start + i // 2 + i % 2 * (WORD_CODES // 2)) + 1]
-    for i in range(job.size):
-        tiny |= int(np.uint16((job.pairs[i] & 0x7FFF) - 1) < np.uint16(_SMALLEST_BITS - 1))  # 0 wraps around
-    job.usable[0] = 1 - tiny
+    job = address[0]
+    words = job.size // WORD_CODES
+    while True:
+        task = take_task(address)
+        if task >= job.tasks:
+            return
+        first, stop = task * words // job.tasks * WORD_CODES, (task + 1) * words // job.tasks * WORD_CODES
+        values, pairs, tiny = at(job.values, first), at(job.pairs, first), 0
+        for i in range(stop - first):
+            as_words(values)[i] = bfloat16_bits(values[i])
+        for start in range(0, stop - first, WORD_CODES):
+            for i in range(WORD_CODES):
+                pairs[start + i] = as_shorts(values)[2 * (start + i // 2 + i % 2 * (WORD_CODES // 2)) + 1]
+        for i in range(stop - first):
+            tiny |= int(np.uint16((pairs[i] & 0x7FFF) - 1) < np.uint16(_SMALLEST_BITS - 1))  # 0 wraps around
+        job.usable[task] = 1 - tiny
 
 
 def survey(thread: int, end: int, address: list[jobs.Survey]) -> None:

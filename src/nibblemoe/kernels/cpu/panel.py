@@ -19,7 +19,7 @@ from nibblemoe.kernels.cpu.loops import Loops
 
 def gemm(variant: Variant) -> Callable[..., None]:
     instructions, block = variant.instructions, variant.format.block
-    panel_rows, streamed, group = instructions.panel_rows, instructions.streamed, instructions.group
+    panel_rows, streamed, has_amx = instructions.panel_rows, instructions.streamed, instructions.amx
     panel_block_bytes = variant.panel_block_bytes
     has_bfloat16, by_block_tokens = variant.bfloat16, variant.by_block_tokens
     name = variant.name  # Numba's cache wants a function closed over plain values
@@ -30,6 +30,8 @@ def gemm(variant: Variant) -> Callable[..., None]:
     ) -> None:  # fmt: skip
         """acc [tokens, panel rows] = inputs[index] times the weights times `unit`. `ahead` is the next panel."""
         halved = has_bfloat16 and paired != 0  # whether to multiply in bfloat16
+        if has_amx:
+            halved &= by_block != 0 and tokens > streamed
         if tokens <= streamed:
             quick = by_block != 0 and tokens <= by_block_tokens
             while True:
@@ -39,7 +41,7 @@ def gemm(variant: Variant) -> Callable[..., None]:
                 if not quick or _finite(acc, tokens * panel_rows):
                     return
                 quick = False  # a block's sum can overflow before a small scale has brought it back
-        groups, first = (tokens + group - 1) // group, 0  # `first` is the next block
+        first = 0  # the next block
         while first < blocks:
             if first == 0:
                 for place in range(tokens * panel_rows):
@@ -50,13 +52,8 @@ def gemm(variant: Variant) -> Callable[..., None]:
                 halved, first = False, 0  # start again in float32
                 continue
             rows = at(bfloat16_inputs if halved else inputs, first * lines)
-            step = -(-panel_block_bytes // (lines * groups))  # the groups share the fetching of the next panel
-            for part in range(groups):
-                start, stop = part * tokens // groups, (part + 1) * tokens // groups
-                fetch = at(ahead, first * panel_block_bytes + part * step * count * lines)
-                pairs, totals = at(index, start), at(acc, start * panel_rows)
-                arguments = tile, count * lines, fetch, step, rows, blocks * lines, pairs, totals
-                _multiply(name, (halved, stop - start), arguments)
+            fetch, size = at(ahead, first * panel_block_bytes), count * panel_block_bytes
+            multiply(name, (halved,), (tile, count * lines, fetch, size, rows, blocks * lines, index, tokens, acc))
             first += count
 
     return panel
@@ -93,18 +90,14 @@ def _intrinsic(loop: Callable[..., Any], cases: Callable[[Variant], Iterable[tup
 
 def _streams(variant: Variant) -> list[tuple[bool, bool, int]]:
     ordered = [(False, False, tokens + 1) for tokens in range(variant.instructions.streamed)]
-    return [*ordered, *itertools.product([True], _halvings(variant), range(1, variant.by_block_tokens + 1))]
+    halvings = [False] if variant.instructions.amx else _halvings(variant)
+    return [*ordered, *itertools.product([True], halvings, range(1, variant.by_block_tokens + 1))]
 
 
 def _halvings(variant: Variant) -> list[bool]:
     return [False, True] if variant.bfloat16 else [False]
 
 
-def _group_sizes(variant: Variant) -> range:
-    """Tokens are cut into groups as equal as can be, so none is under half full."""
-    return range(variant.instructions.group // 2, variant.instructions.group + 1)
-
-
 _stream = _intrinsic(Loops.stream, _streams)
 _dequantize = _intrinsic(Loops.dequantize, lambda variant: zip(_halvings(variant)))
-_multiply = _intrinsic(Loops.multiply, lambda variant: itertools.product(_halvings(variant), _group_sizes(variant)))
+multiply = _intrinsic(Loops.multiply, lambda variant: zip(_halvings(variant)))

@@ -25,6 +25,7 @@ class Vectors:
     def __init__(self, builder: ir.IRBuilder, instructions: InstructionSet):
         self.builder = builder
         self.name, self.lanes = instructions.name, instructions.lanes
+        self._vnni = instructions.vnni
         self.bytes, self.ints, self.floats = (ir.VectorType(kind, self.lanes) for kind in (BYTE, INT, FLOAT))
         self.all_bytes, self.all_shorts = ir.VectorType(BYTE, 4 * self.lanes), ir.VectorType(SHORT, 2 * self.lanes)
 
@@ -60,7 +61,7 @@ class Vectors:
         """The code at `position` of each word, as float32."""
         builder = self.builder
         codes = builder.lshr(words, self.ints(4 * position))  # a look-up ignores the bits above its index
-        if self.name.startswith("avx512"):
+        if self.lanes == 16:
             return self._call("llvm.x86.avx512.permvar.sf.512", self.floats, self.floats(_CODE_VALUES), codes)
         return self._small_floats(codes, exponent_bits=2, mantissa_bits=1)
 
@@ -101,6 +102,8 @@ class Vectors:
         builder, kind = self.builder, self.all_bytes
         if self.name == "avx2":
             return self._call("llvm.x86.avx2.pshuf.b", kind, kind(2 * list(table)), indices)
+        if self._vnni:
+            return self._call("llvm.x86.avx512.pshuf.b.512", kind, kind(4 * list(table)), indices)
         if self.name == "neon":
             return self._by_halves("llvm.aarch64.neon.tbl1.v16i8", kind(2 * list(table)), indices)
         found = [kind(value) for value in table]
@@ -109,18 +112,22 @@ class Vectors:
             found = [builder.select(clear, *pair) for pair in zip(found[::2], found[1::2], strict=True)]
         return found[0]
 
-    def byte_products(self, small: ir.Value, signed: ir.Value) -> ir.Value:
+    def add_byte_products(self, small: ir.Value, signed: ir.Value, sums: ir.Value | None) -> ir.Value:
         """Partly summed within each word. The `small` bytes are from 0 to 24, so four results can be added."""
-        builder, shorts = self.builder, self.all_shorts
-        if self.name == "avx2":
-            return self._call("llvm.x86.avx2.pmadd.ub.sw", shorts, small, builder.bitcast(signed, self.all_bytes))
+        builder, shorts, words = self.builder, self.all_shorts, self.ints(0) if sums is None else sums
+        if self._vnni:
+            return self._call("llvm.x86.avx512.vpdpbusd.512", self.ints, words, self.bits(small), signed)
         if self.name == "neon":
             both = (builder.bitcast(each, self.all_bytes) for each in (small, signed))
-            return self._by_halves("llvm.aarch64.neon.sdot.v4i32.v16i8", self.ints(0), *both)
-        return builder.add(*map(builder.mul, self._halves(small, shorts), self._halves(signed, shorts)))
+            return self._by_halves("llvm.aarch64.neon.sdot.v4i32.v16i8", words, *both)
+        if self.name == "avx2":
+            products = self._call("llvm.x86.avx2.pmadd.ub.sw", shorts, small, builder.bitcast(signed, self.all_bytes))
+        else:
+            products = builder.add(*map(builder.mul, self._halves(small, shorts), self._halves(signed, shorts)))
+        return products if sums is None else builder.add(sums, products)
 
     def word_sums(self, products: ir.Value, shift: int) -> ir.Value:
-        """Of `byte_products`, shifted left."""
+        """Of `add_byte_products`, shifted left."""
         if self.name == "avx2":
             free = shift if shift < 15 else 0
             sums, shift = (
@@ -128,7 +135,7 @@ class Vectors:
                 shift - free,
             )
         else:
-            sums = products if self.name == "neon" else self.builder.add(*self._halves(products, self.ints))
+            sums = products if products.type == self.ints else self.builder.add(*self._halves(products, self.ints))
         return self.builder.shl(sums, self.ints(shift))
 
     def code_pairs(self, words: ir.Value, position: int) -> ir.Value:

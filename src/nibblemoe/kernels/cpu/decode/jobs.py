@@ -100,6 +100,33 @@ class Product(NamedTuple):
     out: Floats
 
 
+class Tiling(NamedTuple):
+    """Rows rounded to bfloat16, as [panels, lines, panel tokens]. A line is two columns, in one float32's place."""
+
+    next_task: int
+    x: Floats
+    tokens: int
+    lines: int
+    panel_tokens: int
+    tiles: Ints
+
+
+class PairedProduct(NamedTuple):
+    """Those times a `Dense` in bfloat16."""
+
+    next_task: int
+    tasks: int
+    scratch: Floats
+    weights: Floats
+    rows: int
+    row_numbers: Longs  # 0, 1, 2 and so on
+    lines: int
+    bias: Values
+    tiles: Floats
+    tokens: int
+    out: Floats
+
+
 class Choice(NamedTuple):
     """What `ops.route` does."""
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from nibblemoe.kernels.block import DeltaHeads, Dense, Heads, Input
-from nibblemoe.kernels.cpu.choice import block_kernel
+from nibblemoe.kernels.cpu.choice import block_kernel, instruction_set
 from nibblemoe.kernels.cpu.decode import jobs
-from nibblemoe.kernels.cpu.jobs import THREAD_FLOATS
+from nibblemoe.kernels.cpu.jobs import LONGEST_RUN, THREAD_FLOATS
 from nibblemoe.kernels.cpu.queue import Queue
 from nibblemoe.kernels.cpu.stages import curve_record
 
@@ -16,6 +16,7 @@ KINDS = {torch.bfloat16: jobs.BFLOAT16, torch.float32: jobs.FLOAT32}
 _NORMS = {"": jobs.NO_NORM, "head": jobs.EACH_HEAD, "all": jobs.ALL_HEADS}
 _TASK_BYTES = 1 << 18  # of weights
 _PASS = 8  # the multiplications of a GEMM that take as long as one value does in a loop over rows
+_MOST_UNPAIRED, _LEAST_ROWS = 32, 16  # tokens, which fill half a panel; rows of a task, which fill a register of AMX
 _FLOAT = torch.float32
 
 
@@ -62,9 +63,15 @@ def finish(queue: Queue, given: Input, dtype: torch.dtype) -> tuple[torch.Tensor
     return residual, residual if finished is None else finished
 
 
-def multiply(queue: Queue, x: torch.Tensor, layer: Dense, *, beside: bool = False) -> torch.Tensor:
+def multiply(
+    queue: Queue, x: torch.Tensor, layer: Dense, *, beside: bool = False, may_round: bool = False
+) -> torch.Tensor:
+    """It `may_round` x to bfloat16, and add in an order that depends on the number of tokens, to be faster."""
     (rows, columns), weights, work = layer.weights.shape, layer.weights, len(x) * layer.weights.numel()
     assert x.shape[1] == columns
+    pairs = may_round and weights.dtype == torch.bfloat16 and instruction_set().bfloat16
+    if pairs and len(x) > _MOST_UNPAIRED and rows >= _LEAST_ROWS and columns % 32 == 0:
+        return _multiply_pairs(queue, x, layer)
     task_rows = min(-(-rows // queue.tasks(work)), max(_TASK_BYTES // weights[0].nbytes, 1))
     out, kind = queue.empty(_FLOAT, len(x), rows), jobs.FP8 if layer.scales is not None else KINDS[weights.dtype]
     job = jobs.Product(
@@ -72,6 +79,19 @@ def multiply(queue: Queue, x: torch.Tensor, layer: Dense, *, beside: bool = Fals
         *layer.block, _values(layer.bias), x, len(x), out,
     )  # fmt: skip
     queue.add(block_kernel("dense.multiply"), job, work, beside=beside)
+    return out
+
+
+def _multiply_pairs(queue: Queue, x: torch.Tensor, layer: Dense) -> torch.Tensor:
+    (tokens, columns), rows, width = x.shape, len(layer.weights), instruction_set().panel_rows
+    tiles, out = queue.empty(_FLOAT, tokens + -tokens % width, columns // 2), queue.empty(_FLOAT, tokens, rows)
+    queue.add(block_kernel("paired.tile"), jobs.Tiling(0, x, tokens, columns // 2, width, tiles), _PASS * x.numel())
+    tasks = min(-(-rows // (LONGEST_RUN * queue.threads)) * queue.threads, rows // _LEAST_ROWS)
+    job = jobs.PairedProduct(
+        0, tasks, queue.scratch, layer.weights, rows, torch.arange(rows, device="cpu"), columns // 2,
+        _values(layer.bias), tiles, tokens, out,
+    )  # fmt: skip
+    queue.add(block_kernel("paired.multiply"), job, tokens * layer.weights.numel())
     return out
 
 
