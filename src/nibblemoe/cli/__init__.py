@@ -1,5 +1,6 @@
 """The `nibblemoe` command. Its modules parse and print, and nothing else in the package imports them."""
 
+import gc
 import io
 import os
 import sys
@@ -51,6 +52,8 @@ def _frame(
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Exit with 0, with 2 for a usage error, or with 1 for any other failure."""
+    if arguments is None:  # the process is ours. Its imports make much that lasts, and little garbage
+        gc.set_threshold(200_000)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the locale cannot
     try:

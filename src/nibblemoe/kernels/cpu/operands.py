@@ -77,10 +77,11 @@ def round_rows(thread: int, end: int, address: list[jobs.Rounding]) -> None:
 
 
 @inner
-def bfloat16_bits(value: np.float32) -> int:
+def bfloat16_bits(value: np.float32) -> np.int32:
     """Of the nearest bfloat16, in the high half of a float32's."""
-    bits = int(np.float32(value).view(np.int32))
-    return bits + 0x7FFF + (bits >> 16 & 1) & ~0xFFFF if value == value else _NAN
+    bits = np.float32(value).view(np.int32)
+    rounded = np.int32(bits + 0x7FFF + (bits >> 16 & 1) & ~0xFFFF)
+    return rounded if value == value else np.int32(_NAN)
 
 
 @inner

@@ -104,11 +104,12 @@ class Tiling(NamedTuple):
     """Rows rounded to bfloat16, as [panels, lines, panel tokens]. A line is two columns, in one float32's place."""
 
     next_task: int
+    scratch: Floats
     x: Floats
     tokens: int
     lines: int
     panel_tokens: int
-    tiles: Ints
+    tiles: Floats
 
 
 class PairedProduct(NamedTuple):

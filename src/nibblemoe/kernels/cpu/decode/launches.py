@@ -85,7 +85,8 @@ def multiply(
 def _multiply_pairs(queue: Queue, x: torch.Tensor, layer: Dense) -> torch.Tensor:
     (tokens, columns), rows, width = x.shape, len(layer.weights), instruction_set().panel_rows
     tiles, out = queue.empty(_FLOAT, tokens + -tokens % width, columns // 2), queue.empty(_FLOAT, tokens, rows)
-    queue.add(block_kernel("paired.tile"), jobs.Tiling(0, x, tokens, columns // 2, width, tiles), _PASS * x.numel())
+    tiling = jobs.Tiling(0, queue.scratch, x, tokens, columns // 2, width, tiles)
+    queue.add(block_kernel("paired.tile"), tiling, _PASS * x.numel())
     tasks = min(-(-rows // (LONGEST_RUN * queue.threads)) * queue.threads, rows // _LEAST_ROWS)
     job = jobs.PairedProduct(
         0, tasks, queue.scratch, layer.weights, rows, torch.arange(rows, device="cpu"), columns // 2,

@@ -11,25 +11,32 @@ from nibblemoe.kernels.cpu import panel
 from nibblemoe.kernels.cpu.decode.jobs import PairedProduct, Tiling
 from nibblemoe.kernels.cpu.decode.values import read
 from nibblemoe.kernels.cpu.instructions import InstructionSet, Variant
-from nibblemoe.kernels.cpu.jit import as_bytes, at, present, take_task
+from nibblemoe.kernels.cpu.jit import as_bytes, as_shorts, at, present, take_task
 from nibblemoe.kernels.cpu.jobs import THREAD_FLOATS, TILE_FLOATS
 from nibblemoe.kernels.cpu.operands import bfloat16_bits
+
+_LINES = 80  # that are turned at once: an odd number of cache lines, so that the tokens fall in different sets
 
 
 def tile(thread: int, end: int, address: list[Tiling]) -> None:
     """A task is one panel. The last token stands in for those that it lacks."""
     job = address[0]
+    rounded, width = at(job.scratch, thread * THREAD_FLOATS), job.panel_tokens
     while True:
-        first = take_task(address) * job.panel_tokens
+        first = take_task(address) * width
         if first >= job.tokens:
             return
-        for start in range(0, job.lines, 16):
-            for place in range(job.panel_tokens):
+        for start in range(0, job.lines, _LINES):
+            lines = min(_LINES, job.lines - start)
+            for place in range(width):
                 source = at(job.x, 2 * (min(first + place, job.tokens - 1) * job.lines + start))
-                target = at(job.tiles, first * job.lines + start * job.panel_tokens + place)
-                for line in range(16):
-                    low, high = bfloat16_bits(source[2 * line]), bfloat16_bits(source[2 * line + 1])
-                    target[line * job.panel_tokens] = high | low >> 16 & 0xFFFF
+                halves = as_shorts(at(rounded, place * _LINES))
+                for column in range(2 * lines):
+                    halves[column] = bfloat16_bits(source[column]) >> 16
+            for line in range(lines):
+                target = at(job.tiles, first * job.lines + (start + line) * width)
+                for place in range(width):
+                    target[place] = rounded[place * _LINES + line]
 
 
 def multiply(instructions: InstructionSet) -> Callable[..., None]:
