@@ -10,7 +10,7 @@ import sys
 import torch
 import transformers
 
-from benchmarks.cpu import decode, layer, quality, scaling
+from benchmarks.cpu import decode, large, layer, quality, scaling
 from nibblemoe.kernels.cpu import kernel_for
 from nibblemoe.measure.shapes import SHAPES
 
@@ -29,6 +29,9 @@ def main() -> int:
     one.add_argument("--shape", choices=SHAPES, default="qwen3-30b")
     one.add_argument("--tokens", type=int, nargs="+", default=[1, 8, 64, 512])
     commands.add_parser("scaling", help="time and scratch memory with ten times the experts or tokens")
+    whole = commands.add_parser("large", help="Qwen3-30B's shape beside the memory's bandwidth; it takes 20 GB")
+    whole.add_argument("--layers", type=int, help="in place of its 48")
+    whole.add_argument("--rounds", type=int, default=3)
     for name, (purpose, _) in _ON_GRANITE.items():
         model = commands.add_parser(name, help=purpose)
         model.add_argument("checkpoint", help="Granite 3.1 1B, written by `nibblemoe quantize`")
@@ -45,6 +48,8 @@ def main() -> int:
             missed = layer.run(SHAPES[arguments.shape], arguments.tokens)
         elif arguments.command == "scaling":
             missed = scaling.run()
+        elif arguments.command == "large":
+            missed = large.run(arguments.layers, arguments.rounds)
         else:
             missed = _ON_GRANITE[vars(arguments).pop("command")][1](**vars(arguments))
     for target in missed:

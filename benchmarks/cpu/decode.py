@@ -49,13 +49,17 @@ def _times(model: PreTrainedModel, prompt_tokens: int, new_tokens: int) -> list[
     return [each - start for each in clock[1:]]
 
 
-def _decoding(model: PreTrainedModel, steps: int = NEW_TOKENS) -> float:
+def decoding(model: PreTrainedModel, steps: int = NEW_TOKENS) -> float:
     times = _times(model, 1, steps + 1)
     return steps / (times[-1] - times[0])
 
 
+def prefill(model: PreTrainedModel) -> float:
+    return PROMPT_TOKENS / _times(model, PROMPT_TOKENS, 1)[0]
+
+
 def _rates(model: PreTrainedModel) -> tuple[float, float]:
-    return _decoding(model), PROMPT_TOKENS / _times(model, PROMPT_TOKENS, 1)[0]
+    return decoding(model), prefill(model)
 
 
 def beside_llama(checkpoint: str, rounds: int) -> list[str]:
@@ -84,11 +88,11 @@ def beside_transformers(checkpoint: str, rounds: int) -> list[str]:
     def rate(setting: Setting, steps: int) -> float:
         theirs.set_experts_implementation(setting.experts)
         with setting.applied():
-            return _decoding(theirs, steps)
+            return decoding(theirs, steps)
 
     rate(SETTINGS[0], 16)  # which brings most weights into memory
     fastest = max(SETTINGS, key=partial(rate, steps=8))
-    turns = [(_decoding(ours), rate(fastest, NEW_TOKENS)) for _ in range(rounds)]
+    turns = [(decoding(ours), rate(fastest, NEW_TOKENS)) for _ in range(rounds)]
     rates = [statistics.median(each) for each in zip(*turns, strict=True)]
     print_heading("Setting", "Ours, tokens/s", "Theirs", "Speed-up")
     print_row(fastest, *(f"{each:.1f}" for each in rates), f"{rates[0] / rates[1]:.2f}")
@@ -99,10 +103,10 @@ def with_a_core_busy(checkpoint: str, rounds: int) -> list[str]:
     """Another process spins. That takes a core only if PyTorch has a thread for each."""
     model, turns = load(checkpoint), []
     for _ in range(rounds):
-        alone = _decoding(model)
+        alone = decoding(model)
         with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
             try:
-                turns.append((alone, _decoding(model)))
+                turns.append((alone, decoding(model)))
             finally:
                 other.kill()
     alone, busy = (statistics.median(each) for each in zip(*turns, strict=True))
