@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from nibblemoe.integrations.vllm import register, settings
+from nibblemoe.integrations.vllm import register, settings, versions
 
 ROOT = Path(__file__).parents[3]
 
@@ -61,7 +61,7 @@ def test_an_unknown_value_is_an_error(variable, value, choices, monkeypatch):
 
 
 @pytest.mark.parametrize("version", ["0.34.1", "0.35.1", "0.35.0rc1", "0.35.0.post1", "0.36.0.dev7+g1234"])
-def test_an_untested_version_is_refused_before_it_is_imported(version, tmp_path, monkeypatch):
+def test_an_older_version_is_refused_and_so_is_a_later_one_without_the_interface(version, tmp_path, monkeypatch):
     installed = tmp_path / f"vllm-{version}.dist-info"
     installed.mkdir()
     (installed / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
@@ -77,13 +77,13 @@ def test_force_turns_that_into_a_warning(monkeypatch):
     monkeypatch.setenv(settings.SWITCH, "force")
     assert settings.enabled()
     with pytest.warns(UserWarning, match=r"this is vLLM 0\.36\.0"):
-        settings.check_version("0.36.0")
+        versions.check_version("0.36.0")
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("version", ["0.35.0", "0.35.0+cu129"])
 def test_any_build_of_the_tested_version_passes(version):
-    settings.check_version(version)
+    versions.check_version(version)
 
 
 def test_the_tested_version_is_the_one_that_the_tests_install():

@@ -14,7 +14,10 @@ def register() -> None:
     if not settings.enabled():
         return
     settings.precision()  # a mistake should stop the server before it reads a model
-    settings.check_version(metadata.version("vllm"))
+
+    from nibblemoe.integrations.vllm.versions import check_version
+
+    check_version(metadata.version("vllm"))
 
     from nibblemoe.integrations.vllm import configs
 

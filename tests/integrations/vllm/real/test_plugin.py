@@ -10,11 +10,12 @@ from importlib import metadata
 
 import pytest
 from vllm import envs
-from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers import fused_moe
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts, UnquantizedFusedMoEMethod
 from vllm.plugins import load_general_plugins
 from vllm.ray.ray_env import get_env_vars_to_copy
 
-from nibblemoe.integrations.vllm import register, settings
+from nibblemoe.integrations.vllm import register, settings, versions
 from tests.integrations.vllm.real import engine
 
 LAYER = {"num_experts": 4, "top_k": 2, "hidden_size": 64, "intermediate_size": 64}
@@ -22,6 +23,32 @@ LAYER = {"num_experts": 4, "top_k": 2, "hidden_size": 64, "intermediate_size": 6
 
 def test_this_is_the_version_that_the_plugin_calls_tested():
     assert metadata.version("vllm") == settings.TESTED_VERSION
+
+
+def test_a_later_version_with_the_same_interface_passes_with_a_warning():
+    with pytest.warns(UserWarning, match=r"this is vLLM 0\.99\.0: compare"):
+        versions.check_version("0.99.0")
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "fault"),
+    [
+        (
+            FusedMoEMethodBase,
+            "apply",
+            lambda self, layer, x, ids, weights: x,
+            r"apply takes \(layer, x, ids, weights\)",
+        ),
+        (RoutedExperts, "__init__", lambda self, swiglu_gamma: None, "would ignore: swiglu_gamma"),
+        (RoutedExperts, "__init__", lambda self: None, "no longer have apply_router_weight_on_input"),
+        (fused_moe, "RoutedExperts", None, "lacks what the plug-in builds on: .*weight_loader"),
+    ],
+)
+def test_a_later_version_with_another_is_refused_by_name(owner, name, value, fault, monkeypatch):
+    assert not list(versions.interface_faults())
+    monkeypatch.setattr(owner, name, value)
+    with pytest.raises(RuntimeError, match=fault):
+        versions.check_version("0.99.0")
 
 
 def test_without_the_variable_vllm_finds_the_plugin_and_keeps_its_own_classes():
