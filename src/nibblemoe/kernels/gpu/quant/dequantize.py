@@ -25,8 +25,9 @@ def dequantize_kernel(
     """M and K are padded. A word is eight codes of one row, and gate and up alternate in `position`."""
     BLOCK: tl.constexpr = W.block
     expert = (tl.program_id(0) // (M // 32)).to(tl.int64)
-    position = tl.program_id(0) % (M // 32) * 32 + tl.arange(0, 32)[:, None, None]
-    word, code = tl.program_id(1) * 32 + tl.arange(0, 32)[None, :, None], tl.arange(0, 8)[None, None, :]
+    position = tl.program_id(0) % (M // 32) * 32 + tl.arange(0, 32)[None, :, None]
+    # Triton spreads a warp over the first axis, which must run along a row for its stores to lie side by side.
+    word, code = tl.program_id(1) * 32 + tl.arange(0, 32)[:, None, None], tl.arange(0, 8)[None, None, :]
     matrix, row, live = position % W.matrices, position // W.matrices, word < W.columns // 8
     pdl.wait(PDL)
     if W.block_scaled:
