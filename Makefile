@@ -116,7 +116,7 @@ benchmark-shards: $(ENVIRONMENT)
 	$(BIN)/python -m benchmarks.shards measure build/shards.json
 	$(BIN)/python -m benchmarks.shards estimate build/shards.json $(ARGS)
 
-# ARGS is layer, scaling or large; or decode, bf16, busy or quality, with a checkpoint. decode and quality need llama-cpp.
+# ARGS is layer, scaling or large; or with a checkpoint bf16 or busy, or after `make llama-cpp` decode, quality or sizes.
 benchmark-cpu: $(ENVIRONMENT)
 	$(BIN)/python -m benchmarks.cpu $(or $(ARGS),layer)
 

@@ -6,11 +6,12 @@ Every contender gets torch.get_num_threads() threads. The status is 1 if a resul
 import argparse
 import platform
 import sys
+from pathlib import Path
 
 import torch
 import transformers
 
-from benchmarks.cpu import decode, large, layer, quality, scaling
+from benchmarks.cpu import decode, large, layer, quality, scaling, sizes
 from nibblemoe.kernels.cpu import kernel_for
 from nibblemoe.measure.shapes import SHAPES
 
@@ -32,6 +33,9 @@ def main() -> int:
     whole = commands.add_parser("large", help="Qwen3-30B's shape beside the memory's bandwidth; it takes 20 GB")
     whole.add_argument("--layers", type=int, help="in place of its 48")
     whole.add_argument("--rounds", type=int, default=3)
+    exports = commands.add_parser("sizes", help="KL against size for exports of Granite, beside llama.cpp's own")
+    exports.add_argument("checkpoints", type=Path, nargs="+")
+    exports.add_argument("--plot", type=Path, help="a .png or .svg file")
     for name, (purpose, _) in _ON_GRANITE.items():
         model = commands.add_parser(name, help=purpose)
         model.add_argument("checkpoint", help="Granite 3.1 1B, written by `nibblemoe quantize`")
@@ -50,6 +54,8 @@ def main() -> int:
             missed = scaling.run()
         elif arguments.command == "large":
             missed = large.run(arguments.layers, arguments.rounds)
+        elif arguments.command == "sizes":
+            missed = sizes.run(arguments.checkpoints, arguments.plot)
         else:
             missed = _ON_GRANITE[vars(arguments).pop("command")][1](**vars(arguments))
     for target in missed:

@@ -18,7 +18,7 @@ SOURCE, PROGRAMS = FOLDER / f"llama_cpp_python-{VERSION}", FOLDER / "build/bin"
 GGUFS = {name: FOLDER / f"granite-{name}.gguf" for name in ("bf16", "experts", "throughout")}  # by what is in Q4_0
 
 
-def _built(name: str) -> Path:
+def built(name: str) -> Path:
     if not GGUFS[name].exists():
         raise SystemExit(f"{GGUFS[name]} is missing; run `make llama-cpp`")
     return GGUFS[name]
@@ -27,14 +27,14 @@ def _built(name: str) -> Path:
 def rates(name: str, new_tokens: int, prompt_tokens: int) -> tuple[float, float]:
     """Tokens a second in decoding and in prefill, each with flash attention on or off, whichever is faster."""
     options = f"-n {new_tokens} -p {prompt_tokens} -r 1 -fa 0,1 -t {torch.get_num_threads()} -o json".split()
-    command = [PROGRAMS / "llama-bench", "-m", _built(name), *options]
+    command = [PROGRAMS / "llama-bench", "-m", built(name), *options]
     rows = json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
     return tuple(max(row["avg_ts"] for row in rows if row[kind]) for kind in ("n_gen", "n_prompt"))
 
 
-def logits(name: str, windows: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
+def logits(path: Path, windows: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
     """[T, V] for each window, through the package's own bindings."""
-    path, threads = _built(name), torch.get_num_threads()
+    threads = torch.get_num_threads()
     os.environ["LLAMA_CPP_LIB_PATH"] = str(PROGRAMS)
     sys.path += str(SOURCE), str(SOURCE / "needs")
     from llama_cpp import Llama

@@ -14,13 +14,16 @@ from nibblemoe.measure.quality import cut_windows, score
 TOKENS, WINDOW = 2048, 512
 
 
+def prose() -> list[torch.Tensor]:
+    text = " ".join(" ".join(topics[name] for name in ("objects", "execmodel", "exceptions")).split())
+    return cut_windows(AutoTokenizer.from_pretrained(llama.GRANITE).encode(text)[:TOKENS], WINDOW)
+
+
 def run(checkpoint: str) -> list[str]:
     """Print the table, and return the targets that were missed."""
-    text = " ".join(" ".join(topics[name] for name in ("objects", "execmodel", "exceptions")).split())
-    windows = cut_windows(AutoTokenizer.from_pretrained(llama.GRANITE).encode(text)[:TOKENS], WINDOW)
-    baseline = _in_float32(windows)
+    baseline = _in_float32(windows := prose())
     contenders = {name: _stepped(checkpoint, options, windows) for name, (options, *_) in ROWS.items()}
-    contenders |= {f"llama.cpp, Q4_0 {peer}": llama.logits(peer, windows) for _, peer, _ in ROWS.values()}
+    contenders |= {f"llama.cpp, Q4_0 {peer}": llama.logits(llama.built(peer), windows) for _, peer, _ in ROWS.values()}
     print_heading("Model", "Perplexity", "KL", "Top-1")
     found = {}
     for name, logits in contenders.items():
