@@ -38,8 +38,7 @@ def step_kernel(format: str, precision: str, tokens: float | None) -> Any:
     """For a fused decoder, whose matrices each meet about that many tokens. None asks for one for all batches."""
     kernel = kernel_for(format, precision)
     few = tokens is not None and tokens <= _MOST_SPLIT and precision == "w4a16"
-    splits = kernel and (kernel.variant.instructions.looks_up_bytes or kernel.variant.instructions.amx)
-    return kernel_for(format, SPLIT) if few and splits else kernel
+    return kernel_for(format, SPLIT) if few and kernel and kernel.variant.instructions.looks_up_bytes else kernel
 
 
 def instruction_set() -> Any:
