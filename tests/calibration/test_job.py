@@ -212,7 +212,7 @@ def test_a_family_that_transformers_cannot_run_is_refused_by_name_before_its_sha
         calibrate(source, tmp_path / "out", text)
 
 
-def test_its_own_text_follows_the_seed_and_is_written_once(tiny, device, tmp_path, monkeypatch):
+def test_its_own_text_follows_the_seed_and_is_written_once(tiny, device, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("nibblemoe.calibration.own_text._WINDOW", 32)
     options, lines = {"tokens": 512, "device": device}, []
     report = calibrate(tiny.original, tmp_path / "first", "self", **options)
@@ -221,5 +221,7 @@ def test_its_own_text_follows_the_seed_and_is_written_once(tiny, device, tmp_pat
     interrupt(1, tiny.original, tmp_path / "again", "self", **options)
     calibrate(tiny.original, tmp_path / "again", "self", progress=lines.append, **options)
     assert [line.split()[0] for line in lines] == ["Resuming", "Calibrated"]
-    calibrate(tiny.original, tmp_path / "other", "self", seed=1, **options)
+    calibrate(tiny.original, tmp_path / "other", "self", seed=1, progress=lines.append, **options)
+    assert sum(line.startswith("Writing its own text") for line in lines) > 4
+    assert "which is slower" not in caplog.text
     assert files_of(tmp_path / "first") == files_of(tmp_path / "again") != files_of(tmp_path / "other")

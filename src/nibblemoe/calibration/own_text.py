@@ -9,6 +9,7 @@ import gc
 import itertools
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from nibblemoe.calibration.pace import time_left
 from nibblemoe.calibration.streamed import StreamedModel
 from nibblemoe.calibration.text import check_vocabulary, encode
 from nibblemoe.generation.answer import Answer
+from nibblemoe.generation.decoder import Sampler
 from nibblemoe.generation.sampling import Sampling
 from nibblemoe.integrations.transformers import load_model
 from nibblemoe.integrations.transformers.batch import answer_together
@@ -55,17 +57,18 @@ class OwnText:
         model = load_model(source.name, device, dtype, quantize="nvfp4", revision=getattr(source, "commit", None))
         answers = [Answer(self._tokenizer, self._window - len(prompt), ()) for prompt in prompts]
         seeds = itertools.count(self._seed << 16)
-        samplers = [Sampling(1.0, seed=next(seeds)).sampler(prompt) for prompt in prompts]
         total, start, lines = sum(answer.limit for answer in answers), time.monotonic(), 0
 
-        def report(*_: object) -> None:
+        def draw(sampler: Sampler, logits: torch.Tensor) -> torch.Tensor:
+            """Progress is told from here, since a hook on the model would keep it from its fused step."""
             nonlocal lines
             done = sum(len(answer.tokens) for answer in answers)
             if _LINES * done // total > lines:
                 lines = _LINES * done // total
                 self._progress(f"Writing its own text: {done / total:.0%}; {time_left(start, done, total)}")
+            return sampler(logits)
 
-        model.register_forward_hook(report)
+        samplers = [partial(draw, Sampling(1.0, seed=next(seeds)).sampler(prompt)) for prompt in prompts]
         for batch in (slice(at, at + _BATCH) for at in range(0, len(prompts), _BATCH)):
             answer_together(model, prompts[batch], samplers[batch], answers[batch])
         del model

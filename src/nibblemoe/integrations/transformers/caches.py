@@ -12,7 +12,7 @@ _WINDOW, _RECURRENT = "DynamicSlidingWindowLayer", "LinearAttentionLayer"
 
 def is_convertible(cache: Any) -> bool:
     return all(
-        type(layer).__name__ in ("DynamicLayer", _WINDOW, _RECURRENT)
+        type(layer).__name__ in ("DynamicLayer", "DummyLayer", _WINDOW, _RECURRENT)
         and getattr(layer, "number_of_states", 1) == 1
         and not getattr(layer, "record_past", False)
         for layer in cache.layers
