@@ -106,3 +106,8 @@ def write_checkpoint(folder: Path, shape: str, layers: int | None = None) -> tup
     file_of = {name: file for file, slots in shards.items() for name in slots}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": file_of}))
     return len(file_of), size
+
+
+def module_bytes(module: torch.nn.Module) -> int:
+    """As it was loaded."""
+    return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))

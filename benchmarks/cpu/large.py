@@ -3,29 +3,25 @@
 import statistics
 import tempfile
 import time
-from itertools import chain
 from pathlib import Path
 
 import torch
-from torch import nn
 from transformers import PreTrainedModel
 
-from benchmarks.checkpoints import write_checkpoint
+from benchmarks.checkpoints import module_bytes, write_checkpoint
 from benchmarks.cpu.decode import PROMPT_TOKENS, decoding, load, prefill
 from benchmarks.cpu.harness import print_heading, print_row
 
 _STEPS, _TARGET = 24, 0.65
 
 
-def _bytes(module: nn.Module) -> int:
-    return sum(tensor.nbytes for tensor in chain(module.parameters(), module.buffers()))
-
-
 def _step_bytes(model: PreTrainedModel) -> float:
     """Every weight but the embedding and the experts that a token does not choose."""
-    experts, config = sum(_bytes(layer.mlp.experts) for layer in model.model.layers), model.config
-    unread = experts * (1 - config.num_experts_per_tok / config.num_experts) + _bytes(model.get_input_embeddings())
-    return _bytes(model) - unread
+    experts, config = sum(module_bytes(layer.mlp.experts) for layer in model.model.layers), model.config
+    unread = experts * (1 - config.num_experts_per_tok / config.num_experts) + module_bytes(
+        model.get_input_embeddings()
+    )
+    return module_bytes(model) - unread
 
 
 def _bandwidth(memory: torch.Tensor) -> float:

@@ -3,23 +3,18 @@
 import gc
 import time
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 import nibblemoe as nm
+from benchmarks.checkpoints import module_bytes
 from benchmarks.model.work import FEW_STEPS, STEPS, Work, generator, seconds, time_calls
 from nibblemoe.generation.description import Attention
 from nibblemoe.integrations.transformers.describe import describe
 from nibblemoe.integrations.transformers.experts import RoutedExperts
 from nibblemoe.measure.timing import measure_ceilings
-
-
-def _bytes(module: nn.Module) -> int:
-    return sum(tensor.nbytes for tensor in chain(module.parameters(), module.buffers()))
 
 
 def cache_bytes(model: Any, length: int) -> int:
@@ -41,14 +36,14 @@ def step_bytes(model: Any, work: Work) -> float:
     def count(module: RoutedExperts, arguments: tuple[torch.Tensor, ...]) -> None:
         steps = arguments[1].view(*sequences.shape, -1)[:, -STEPS:].transpose(0, 1).flatten(1).long()
         chosen = steps.new_zeros(STEPS, module.num_experts).scatter_(1, steps, 1)
-        touched.append(chosen.float().mean().item() * _bytes(module))
+        touched.append(chosen.float().mean().item() * module_bytes(module))
 
     layers = [module for module in model.modules() if isinstance(module, RoutedExperts)]
     hooks = [module.register_forward_pre_hook(count) for module in layers]
     model(sequences, use_cache=False, logits_to_keep=1)
     for hook in hooks:
         hook.remove()
-    dense = _bytes(model) - sum(map(_bytes, layers)) - _bytes(model.get_input_embeddings())
+    dense = module_bytes(model) - sum(map(module_bytes, layers)) - module_bytes(model.get_input_embeddings())
     return dense + sum(touched) + work.batch * cache_bytes(model, work.context + FEW_STEPS + STEPS // 2)
 
 
@@ -64,12 +59,15 @@ def measure(folder: Path, dense: str | None, works: list[Work]) -> Iterator[tupl
     loading, peak = time.perf_counter() - start, torch.cuda.max_memory_allocated() - before
     size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     first = seconds(lambda: generator(model, works[0])(1))
-    yield "load", {"gigabytes_a_second": size / 1e9 / loading, "memory": peak / _bytes(model), "first_token_s": first}
+    yield (
+        "load",
+        {"gigabytes_a_second": size / 1e9 / loading, "memory": peak / module_bytes(model), "first_token_s": first},
+    )
     if (path := nm.decoding_path(model)).name != "fused":
         raise RuntimeError(f"the model is not fused: {path.reason}")
     for work in works:
         torch.cuda.reset_peak_memory_stats()
         result = time_calls(generator(model, work), work.batch)
-        needed = _bytes(model) + work.batch * cache_bytes(model, work.context + FEW_STEPS + STEPS)
+        needed = module_bytes(model) + work.batch * cache_bytes(model, work.context + FEW_STEPS + STEPS)
         result["memory"] = (torch.cuda.max_memory_allocated() - before) / needed
         yield str(work), result | {"floor": work.batch * bandwidth / step_bytes(model, work)}
