@@ -1,4 +1,6 @@
+import os
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,9 +8,10 @@ import torch
 from nibblemoe.kernels.cpu import choice
 from nibblemoe.kernels.cpu.instructions import INSTRUCTION_SETS
 from nibblemoe.kernels.tuning import fp4 as rules
-from nibblemoe.kernels.tuning import override, plans
+from nibblemoe.kernels.tuning import override, tuned
 
 pytest.register_assert_rewrite("tests.builders")
+os.environ[tuned.FOLDER_VARIABLE] = os.devnull  # the developer's own tuned plans stay out
 
 
 def direct(layer, tokens, top_k, gpu, fp16):
@@ -21,7 +24,7 @@ FORCED = {
     "direct": direct,
     "gemv": lambda layer, tokens, top_k, gpu, fp16: rules.gemv(layer, tokens, top_k, gpu),
     "wgmma": rules.gemm,
-    "mma": lambda layer, tokens, top_k, gpu, fp16: plans.Mma(fp8=rules.uses_fp8(layer, tokens, top_k)),
+    "mma": lambda layer, tokens, top_k, gpu, fp16: rules.gemm(replace(layer, portable=True), tokens, top_k, gpu, fp16),
 }
 
 

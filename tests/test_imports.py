@@ -65,7 +65,7 @@ def test_every_folder_has_a_place_in_the_order():
     [
         ("nibblemoe", ORDER),
         ("nibblemoe.kernels", ["spec", "paged", "block", "layouts", "tuning", "cpu", "gpu"]),
-        ("nibblemoe.kernels.gpu", ["runtime", "elementwise", "quant", "gemm", "moe", "attention", "decode"]),
+        ("nibblemoe.kernels.gpu", ["runtime", "elementwise", "quant", "gemm", "lora", "moe", "attention", "decode"]),
     ],
 )
 def test_a_folder_imports_only_from_those_before_it(package, order):

@@ -11,7 +11,7 @@ from nibblemoe.kernels.layouts.block_scaled import BlockScaledLayout
 from nibblemoe.kernels.layouts.records import RecordLayout
 from nibblemoe.kernels.spec import MAX_TOP_K, Geometry, LayerSpec, LinearSpec, Packed
 from nibblemoe.kernels.tuning import fp4 as rules
-from nibblemoe.kernels.tuning import plans
+from nibblemoe.kernels.tuning import linear, plans
 from nibblemoe.kernels.tuning.device import GPUS
 
 _SIZES = 64, 512, 1024, 1088, 1536, 2048, 2112, 2880, 4096, 4160, 7168, 8256, 14336, 14400
@@ -35,7 +35,9 @@ def covering_plans() -> list[plans.Plan]:
         ups, downs = families.setdefault((type(found), found.up.width), (set(), set()))
         ups.add(found.up)
         downs.add(found.down)
-    listed = [rules.SMALL_WGMMA, rules.LARGE_WGMMA, rules.FP8_WGMMA, plans.Mma(), plans.Mma(fp8=True)]
+    listed = [rules.NARROW_WGMMA, rules.SMALL_WGMMA, rules.LARGE_WGMMA, rules.FP8_WGMMA, rules.WIDE_FP8_WGMMA]
+    listed.append(rules.FP8_MMA)
+    listed += dict.fromkeys(rules.mma(*case) for case in product((32, 64), (False, True), GPUS.values()))
     for (kind, _), sides in families.items():
         ups, downs = (cycle(sorted(side, key=astuple)) for side in sides)
         listed += [kind(next(ups), next(downs)) for _ in range(max(map(len, sides)))]
@@ -50,7 +52,7 @@ def linear_gemvs() -> list[plans.GemvConfig]:
     layers = (
         LinearSpec("nvfp4", 1, rows, columns, False) for rows, columns in product((*_SIZES, 10**5), (128, 256, *_SIZES))
     )
-    found = {rules.linear(layer, tokens, gpu, False) for layer, tokens, gpu in product(layers, _TOKENS, GPUS.values())}
+    found = {linear.linear(layer, tokens, gpu, False) for layer, tokens, gpu in product(layers, _TOKENS, GPUS.values())}
     return sorted((each for each in found if isinstance(each, plans.GemvConfig)), key=astuple)
 
 

@@ -8,7 +8,8 @@ import torch
 
 import nibblemoe as nm
 from nibblemoe.kernels.tuning import fp4 as rules
-from nibblemoe.kernels.tuning import plans
+from nibblemoe.kernels.tuning import linear, plans
+from nibblemoe.kernels.tuning.device import GPUS
 from nibblemoe.measure.error import worst_row_error
 from tests.builders import fp4, same_bits
 from tests.ops.views import placed, randn, repeated
@@ -65,21 +66,25 @@ def test_deepseeks_output_projection(precision):
     "chosen",
     [
         *linear_gemvs(),
-        plans.Tiled(plans.Mma(), 64),
+        *(plans.Tiled(rules.mma(width, wide, GPUS[86]), width) for width, wide in ((32, True), (64, False))),
         *(plans.Tiled(rules.SMALL_WGMMA, width) for width in (16, 96)),
         plans.Tiled(rules.LARGE_WGMMA, 160),
+        plans.Expanded(),
     ],
 )
 def test_every_tile_on_a_ragged_layer(chosen, monkeypatch, force):
     if (
         isinstance(chosen, plans.Tiled)
-        and chosen.kernel != plans.Mma()
+        and isinstance(chosen.kernel, plans.Wgmma)
         and torch.cuda.get_device_capability() != (9, 0)
     ):
         pytest.skip("needs a Hopper GPU")
     force(linear=chosen)
-    monkeypatch.setattr(rules, "linear_tokens_at_once", lambda layer: 333)
+    monkeypatch.setattr(linear, "linear_tokens_at_once", lambda layer: 333)
     check_grouped("cuda", (3, 300, 2064), (1, 17, 400))
+    if isinstance(chosen, plans.Tiled):  # whole steps of K, which are read in place; and whole groups of rows
+        check_grouped("cuda", (3, 300, 320), (1, 17, 400))
+        check_grouped("cuda", (2, 576, 64), (333,))
 
 
 @pytest.mark.parametrize("tokens", [3, 3000])

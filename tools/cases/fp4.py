@@ -13,8 +13,9 @@ from nibblemoe.kernels.gpu.moe.experts import possible_launches
 from nibblemoe.kernels.gpu.quant import dequantize, quantize, swizzle
 from nibblemoe.kernels.gpu.runtime.launch import Launch
 from nibblemoe.kernels.spec import LayerSpec, LinearSpec, WeightSpec
-from nibblemoe.kernels.tuning import fp4 as rules
+from nibblemoe.kernels.tuning import linear as linear_rules
 from nibblemoe.kernels.tuning.device import Gpu
+from nibblemoe.kernels.tuning.plans import Expanded
 from tools.tiles import linear_gemvs, packed_on_meta
 
 _SILU = Activation.checked("silu", None, None, gated=True)
@@ -59,11 +60,15 @@ def _linear(gpu: Gpu, everything: bool, block_scaled: bool) -> Iterator[Launch]:
         for full_range in (False, True)
     ]
     for layer, dtype in cases if everything else cases[:1]:
-        chosen = [rules.linear(layer, tokens, gpu, dtype == torch.float16) for tokens in (4, 100, 100_000)]
+        chosen = [linear_rules.linear(layer, tokens, gpu, dtype == torch.float16) for tokens in (4, 100, 500, 100_000)]
         x, out = (_meta(4, layer.groups, size, dtype=dtype) for size in (layer.columns, layer.rows))
         packed = packed_on_meta(layer.geometry, layer is not plain, block_scaled)
         for each in chosen + (linear_gemvs() if everything and not block_scaled else []):
-            yield from linear.launches(gpu, layer, x, packed, out, each)[0]
+            if isinstance(each, Expanded):
+                weights = _meta(layer.groups, layer.rows, layer.columns, dtype=dtype)
+                yield from linear.expanded_launches(gpu, layer, packed, weights, out)
+            else:
+                yield from linear.launches(gpu, layer, x, packed, out, each)[0]
 
 
 def _single_ops(gpu: Gpu, everything: bool) -> Iterator[Launch]:

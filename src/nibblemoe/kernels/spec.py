@@ -53,6 +53,15 @@ class Unpacked(NamedTuple):
     bias: torch.Tensor | None = None  # float32 [E, N]
 
 
+class LowRank(NamedTuple):
+    """Expert e's matrix [N, K] gains `scale * b[e] @ a[e]`."""
+
+    a: torch.Tensor  # [E, r, K]
+    b: torch.Tensor  # [E, N, r]
+    scale: float
+    interleaved: bool = False  # b's rows alternate between gate and up, where the layer has the gate's first
+
+
 MAX_TOP_K = 64
 
 # Exported graphs hold these keys.
@@ -94,6 +103,10 @@ class LayerSpec(_Spec):
     full_range_down: bool = False
     block_scaled: bool = False  # the weights are laid out for FP4 tensor cores
     total_experts: int | None = None  # that tokens are routed among, if this layer holds only some
+
+    def __hash__(self) -> int:
+        """Each call takes it, so it leaves out what is slow to hash."""
+        return hash((self.experts, self.hidden, self.inner, self.precision))
 
     @property
     def routed_experts(self) -> int:

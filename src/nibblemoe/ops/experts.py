@@ -1,6 +1,6 @@
 """The custom op `nibblemoe::fp4_experts`: one whole layer, from tokens and their routing to the combined output."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -48,14 +48,17 @@ def _backward(
     return staged.gradients(gradient, wanted, x, ids, weights)
 
 
-_op = define(
-    "fp4_experts(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor up, Tensor up_factors, Tensor? up_bias, "
-    "Tensor up_input_scales, Tensor down, Tensor down_factors, Tensor? down_bias, Tensor down_input_scales, "
-    "str layer) -> Tensor",
-    _run,
-    _fake,
-    Backward(_backward, inputs=3),
-)
+def define_layer(name: str, run: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """An op that computes the layer, from x, ids, weights, both GEMMs' `Packed` and the spec."""
+    schema = (
+        f"{name}(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor up, Tensor up_factors, Tensor? up_bias, "
+        "Tensor up_input_scales, Tensor down, Tensor down_factors, Tensor? down_bias, Tensor down_input_scales, "
+        "str layer) -> Tensor"
+    )
+    return define(schema, run, _fake, Backward(_backward, inputs=3))
+
+
+_op = define_layer("fp4_experts", _run)
 
 
 def fp4_experts(

@@ -61,6 +61,9 @@ class Interpreter:
             else:
                 launch.kernel[launch.grid](*launch.arguments, *launch.constants, Pdl(False, launch.last))
 
+    def repeat(self, kind, given, schedule):
+        self.run(schedule())
+
     def sort(self, given):
         ids, pair_to_row, width = given["ids"].flatten(), given["pair_to_row"], given["TILING"].width
         tiles, first = [], 0

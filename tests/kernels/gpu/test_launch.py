@@ -58,5 +58,6 @@ def test_the_driver_assembles_kernels_that_were_compiled_for_an_earlier_gpu(toke
 
     monkeypatch.setattr(launch, "compile_launch", for_driver)
     monkeypatch.setattr(launch.launcher(torch.cuda.current_device()), "binaries", {})
+    monkeypatch.setattr(launch.launcher(torch.cuda.current_device()), "recordings", {})
     shape = Shape(192, 320, 8, 2)
     check(arguments(shape), batch(shape, tokens, "cuda"), portable=True)

@@ -29,6 +29,7 @@ def test_the_list_holds_every_tile_that_is_chosen():
     for (layer, top_k), gpu in zip(random_layers(3000), gpus, strict=False):
         for tokens in 1, 2, 3, 5, 9, 20, 50, 150, 500, 3000:
             assert tiles(rules.experts(layer, tokens, top_k, gpu, False)) <= listed
+        assert all(tiles(each) <= listed for each in rules.candidates(layer, layer.experts // 4 + 1, top_k, gpu, False))
 
 
 @pytest.mark.gpu

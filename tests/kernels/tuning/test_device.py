@@ -10,7 +10,7 @@ from nibblemoe.kernels.tuning.device import GPUS, H100, gpu_for
         (87, set()),
         (89, {"fp8"}),
         (90, {"fp8", "pdl", "wgmma"}),
-        (103, {"fp8", "pdl", "block_scaled_mma"}),
+        (103, {"fp8", "pdl", "block_scaled_mma", "slow_mma"}),
         (110, {"fp8", "pdl"}),
         (121, {"fp8", "pdl", "block_scaled_mma"}),
     ],

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from nibblemoe.kernels.spec import LinearSpec
-from nibblemoe.kernels.tuning import attention, fp4, override, unquantized
+from nibblemoe.kernels.tuning import attention, fp4, linear, override, unquantized
 from nibblemoe.kernels.tuning.device import GPUS, H100
 from nibblemoe.kernels.tuning.plans import BlockScaled, Direct, Gemv, GemvConfig, Mma, Tiled
 from tests.kernels.tuning.test_attention import problem
@@ -21,8 +21,8 @@ def test_it_holds_inside_the_block_and_in_this_thread_alone():
     usual = chosen()
     with override(experts=Mma()), ThreadPoolExecutor(1) as pool:
         with override(linear=CONFIG):
-            assert (chosen(), fp4.linear(LINEAR, 999, H100, False)) == (Mma(), CONFIG)
-        assert fp4.linear(LINEAR, 999, H100, False) != CONFIG
+            assert (chosen(), linear.linear(LINEAR, 999, H100, False)) == (Mma(), CONFIG)
+        assert linear.linear(LINEAR, 999, H100, False) != CONFIG
         assert pool.submit(chosen).result() == usual
     assert chosen() == usual != Mma()
 
@@ -62,7 +62,7 @@ def test_a_plan_that_would_give_wrong_numbers_is_refused(plan, call, cause):
 
 def test_the_other_planners_refuse_too():
     with override(linear=Tiled(Mma(), 65)), pytest.raises(ValueError, match="no tile of that width"):
-        fp4.linear(LINEAR, 1, H100, False)
+        linear.linear(LINEAR, 1, H100, False)
     with override(attention=lambda given, _: attention.wgmma(given)), pytest.raises(ValueError, match="no wgmma"):
         attention.choose(problem(1, 1, 64), GPUS[89])
 

@@ -6,7 +6,7 @@ from nibblemoe.kernels.block import Heads
 from nibblemoe.kernels.layouts.records import STEP_COLUMNS, padded
 from nibblemoe.kernels.spec import LinearSpec
 from nibblemoe.kernels.tuning.device import Gpu
-from nibblemoe.kernels.tuning.fp4 import linear_gemv
+from nibblemoe.kernels.tuning.linear import linear_gemv
 from nibblemoe.kernels.tuning.planner import planner
 from nibblemoe.kernels.tuning.plans import GemvConfig
 

@@ -2,40 +2,47 @@
 
 import math
 from dataclasses import replace
+from functools import lru_cache
 
 from nibblemoe.kernels.layouts.records import GROUP_ROWS, STEP_COLUMNS, padded
 from nibblemoe.kernels.spec import LayerSpec, LinearSpec
+from nibblemoe.kernels.tuning import tuned
 from nibblemoe.kernels.tuning.device import Gpu
 from nibblemoe.kernels.tuning.planner import planner
-from nibblemoe.kernels.tuning.plans import BlockScaled, Direct, Gemv, GemvConfig, Mma, Plan, Tiled, Wgmma
+from nibblemoe.kernels.tuning.plans import BlockScaled, Direct, Gemv, GemvConfig, Mma, Plan, Wgmma
 
 _FP8_PAIRS = 48  # an expert, from which FP8 gains on large experts, and loses under 5% on small ones
+_WIDE_FP8_PAIRS = 320  # above which tiles of 192 are fewer. They gain 4% where K is long, and lose 2% where it is short
 DIRECT_WARPS = 16  # of a program, which takes all of a token's pairs
 
 BLOCK_SCALED_WIDTHS = 16, 128
+NARROW_WGMMA = Wgmma((16, 32), 7, spare_shifts=True, programs=2)
 SMALL_WGMMA = Wgmma((16, 32, 64, 96), 10, spare_shifts=True)
 LARGE_WGMMA = Wgmma((16, 32, 64, 96, 128, 160), 7)
 FP8_WGMMA = Wgmma(LARGE_WGMMA.widths, 11, fp8=True)
+WIDE_FP8_WGMMA = Wgmma((*LARGE_WGMMA.widths, 192), 10, fp8=True)
+FP8_MMA = Mma(fp8=True)
 
 
-def _gemm_faults(
+def gemm_faults(
     kernel: object, layer: LayerSpec | LinearSpec, full_range: bool, gpu: Gpu, fp16: bool
 ) -> dict[str, bool]:
     wgmma, block_scaled = isinstance(kernel, Wgmma), isinstance(kernel, BlockScaled)
     return {
         "the weights are laid out for another kernel": block_scaled != layer.block_scaled,
         f"sm_{gpu.arch} has no wgmma": wgmma and not gpu.wgmma,
-        "wgmma cannot take float16 under full-range scales": wgmma and _two_passes(layer, full_range, fp16),
+        f"its stages do not fit sm_{gpu.arch}": isinstance(kernel, Mma) and kernel.shared_bytes > gpu.shared_bytes,
+        "wgmma cannot take float16 under full-range scales": wgmma and two_passes(layer, full_range, fp16),
     }
 
 
-def _two_passes(layer: LayerSpec | LinearSpec, full_range: bool, fp16: bool) -> bool:
+def two_passes(layer: LayerSpec | LinearSpec, full_range: bool, fp16: bool) -> bool:
     """Full-range scales meet float16 tokens in two passes over registers, which only mma.sync can make."""
     return fp16 and full_range and layer.precision != "w4a4"
 
 
 def _faults(plan: Plan, layer: LayerSpec, tokens: int, top_k: int, gpu: Gpu, fp16: bool) -> dict[str, bool]:
-    faults = _gemm_faults(plan, layer, layer.full_range_up, gpu, fp16)
+    faults = gemm_faults(plan, layer, layer.full_range_up, gpu, fp16)
     if isinstance(plan, Direct | Gemv):
         (up_groups, _), (down_groups, _), up, down = *_sizes(layer), plan.up, plan.down
         faults["batch_invariant needs a GEMM"] = layer.batch_invariant
@@ -53,11 +60,39 @@ def _faults(plan: Plan, layer: LayerSpec, tokens: int, top_k: int, gpu: Gpu, fp1
 
 @planner("experts", Plan, _faults)
 def experts(layer: LayerSpec, tokens: int, top_k: int, gpu: Gpu, fp16: bool) -> Plan:
+    if gpu.tuned and (saved := tuned.look_up(gpu.tuned, layer, tokens, top_k)):
+        plan = _named(saved[1], layer, saved[0], top_k, gpu, fp16)
+        if plan is not None and getattr(plan, "fp8", False) == uses_fp8(layer, tokens, top_k):
+            return plan
+    return by_rule(layer, tokens, top_k, gpu, fp16)
+
+
+@lru_cache(maxsize=1024)
+def _named(text: str, layer: LayerSpec, tokens: int, top_k: int, gpu: Gpu, fp16: bool) -> Plan | None:
+    """A file can only choose among the tested plans. One that does not suit this call leaves it to the rule."""
+    return next((plan for plan in candidates(layer, tokens, top_k, gpu, fp16) if repr(plan) == text), None)
+
+
+def candidates(layer: LayerSpec, tokens: int, top_k: int, gpu: Gpu, fp16: bool) -> list[Plan]:
+    """What `nibblemoe tune` times. The rule's own choice is the first."""
+    found, pairs = [by_rule(layer, tokens, top_k, gpu, fp16)], tokens * top_k / layer.routed_experts
+    if layer.batch_invariant or layer.block_scaled or uses_fp8(layer, tokens, top_k):
+        return found
+    if pairs <= 32:
+        for other in (replace(gpu, num_sms=max(1, int(share * gpu.num_sms))) for share in (1, 0.5, 2)):
+            found += [gemv(layer, tokens, top_k, other)] + [direct(layer, tokens, top_k, other)] * (pairs <= 1)
+    if pairs >= 2:
+        found += [mma(width, wide, gpu) for width in (32, 64) for wide in (False, True)]
+        found += [NARROW_WGMMA, SMALL_WGMMA, LARGE_WGMMA] * (gpu.wgmma and not layer.portable)
+    return [plan for plan in dict.fromkeys(found) if not any(_faults(plan, layer, tokens, top_k, gpu, fp16).values())]
+
+
+def by_rule(layer: LayerSpec, tokens: int, top_k: int, gpu: Gpu, fp16: bool) -> Plan:
     pairs = tokens * top_k
     if layer.block_scaled:
         many = layer.batch_invariant or pairs > BLOCK_SCALED_WIDTHS[0] * layer.routed_experts
         return BlockScaled(BLOCK_SCALED_WIDTHS[many])
-    if layer.batch_invariant or pairs > gpu.gemv_pairs[1] * layer.routed_experts:
+    if layer.batch_invariant or pairs > _gemv_pairs(layer, gpu) * layer.routed_experts:
         return gemm(layer, tokens, top_k, gpu, fp16)
     # Pairs that name an earlier pair's expert, on average, among those that this layer holds.
     repeats = pairs * (pairs - top_k) * layer.experts / (2 * layer.routed_experts**2)
@@ -72,9 +107,18 @@ def experts(layer: LayerSpec, tokens: int, top_k: int, gpu: Gpu, fp16: bool) -> 
 @planner("grouped", Gemv | Wgmma | Mma, _faults)
 def grouped(layer: LayerSpec, tokens: int, top_k: int, gpu: Gpu, fp16: bool) -> Gemv | Wgmma | Mma:
     """For rows that are sorted already, and the layer's up GEMM alone."""
-    if layer.batch_invariant or tokens * top_k > gpu.gemv_pairs[1] * layer.experts:
+    if layer.batch_invariant or tokens * top_k > gpu.gemv_pairs[2] * layer.experts:
         return gemm(layer, tokens, top_k, gpu, fp16)
     return gemv(layer, tokens, top_k, gpu)
+
+
+def _fills(layer: LayerSpec, gpu: Gpu) -> bool:
+    """Whether one tile for each expert gives every SM several programs of 256 rows, in both GEMMs."""
+    return layer.experts * min(groups for groups, _ in _sizes(layer)) >= gpu.across_sms(gpu.wide_groups_per_sm)
+
+
+def _gemv_pairs(layer: LayerSpec, gpu: Gpu) -> int:
+    return gpu.gemv_pairs[1 if _fills(layer, gpu) else 2]
 
 
 def _may_use_fp8(layer: LayerSpec) -> bool:
@@ -88,24 +132,34 @@ def uses_fp8(layer: LayerSpec, tokens: int, top_k: int) -> bool:
 
 def gemm(layer: LayerSpec, tokens: int, top_k: int, gpu: Gpu, fp16: bool) -> Wgmma | Mma:
     fp8 = uses_fp8(layer, tokens, top_k)
-    if not gpu.wgmma or layer.portable or _two_passes(layer, layer.full_range_up, fp16):
-        return Mma(fp8=fp8)
+    pairs, twice = tokens * top_k / layer.routed_experts, two_passes(layer, layer.full_range_up, fp16)
+    if not gpu.wgmma or layer.portable or twice:
+        wide = (_fills(layer, gpu) or pairs > gpu.small_wgmma_pairs) and not twice
+        return FP8_MMA if fp8 else mma(32 if pairs <= gpu.narrow_pairs else 64, wide, gpu)
     if fp8:
-        return FP8_WGMMA
-    return SMALL_WGMMA if tokens * top_k <= gpu.small_wgmma_pairs * layer.routed_experts else LARGE_WGMMA
+        return WIDE_FP8_WGMMA if pairs > _WIDE_FP8_PAIRS and min(layer.hidden, layer.inner) >= 2048 else FP8_WGMMA
+    if pairs <= gpu.narrow_pairs and _fills(layer, gpu):
+        return NARROW_WGMMA
+    return SMALL_WGMMA if pairs <= gpu.small_wgmma_pairs else LARGE_WGMMA
+
+
+def mma(width: int, wide: bool, gpu: Gpu) -> Mma:
+    """The deepest pipeline of which an SM holds two. If it may be `wide`, with two groups a warp where those fit."""
+    tiles = (Mma(width, False, 16, groups, stages, True) for groups in (2, 1)[not wide :] for stages in (4, 3))
+    return next(tile for tile in tiles if 2 * tile.shared_bytes + 1024 <= gpu.shared_bytes)
 
 
 def direct(layer: LayerSpec, tokens: int, top_k: int, gpu: Gpu) -> Direct:
     """So little work has to be cut finely enough to fill the GPU, and no finer than runs at once."""
     (groups, steps), (down_groups, down_steps) = _sizes(layer)
-    pairs, resident = tokens * top_k, _resident_warps(gpu, 1)
+    pairs, resident = tokens * top_k, resident_warps(gpu, 1)
     if 8 * pairs * groups <= resident:
         up = GemvConfig(4, 1, 2)
     else:
         deep = [(4, 2)] if steps <= 32 else []  # with a longer K, one step at a time measures faster
         up = _one_wave(gpu, pairs * groups, *deep, (4, 1), (2, 2), (2, 1)) or GemvConfig(2, 2, 2)
     warps = 2 * pairs * down_groups
-    split = _power_of_two(min(resident // 2 // warps, down_steps // 4, DIRECT_WARPS // top_k))
+    split = power_of_two(min(resident // 2 // warps, down_steps // 4, DIRECT_WARPS // top_k))
     return Direct(up, GemvConfig(split, 1, 4 if 2 * split * warps <= resident else 2))
 
 
@@ -124,7 +178,7 @@ def gemv(layer: LayerSpec, tokens: int, top_k: int, gpu: Gpu) -> Gemv:
     return Gemv(_four_warps(up, up_groups), _four_warps(down, down_groups))
 
 
-def _resident_warps(gpu: Gpu, k_steps: int) -> int:
+def resident_warps(gpu: Gpu, k_steps: int) -> int:
     return gpu.across_sms(gpu.gemv_warps_per_sm[k_steps - 1])
 
 
@@ -137,17 +191,17 @@ def _sizes(layer: LayerSpec) -> tuple[tuple[int, int], tuple[int, int]]:
 
 def _one_wave(gpu: Gpu, groups: float, *cuts: tuple[int, int]) -> GemvConfig | None:
     """The first (split_k, k_steps) at which all row groups run at once. A short second wave would leave memory idle."""
-    fits = (GemvConfig(split, 2, steps) for split, steps in cuts if split * groups <= _resident_warps(gpu, steps))
+    fits = (GemvConfig(split, 2, steps) for split, steps in cuts if split * groups <= resident_warps(gpu, steps))
     return next(fits, None)
 
 
 def _gemv_of_8(steps: int) -> GemvConfig:
-    return GemvConfig(8 if steps >= 176 else _power_of_two(min(steps // 12, 4)), 2, 2)
+    return GemvConfig(8 if steps >= 176 else power_of_two(min(steps // 12, 4)), 2, 2)
 
 
 def _gemv_of_16(gpu: Gpu, groups: float, steps: int) -> GemvConfig:
     """The split-K reduction costs more here, so K is split only if it is long or the GPU would not be full."""
-    split = _power_of_two(min(max(steps // 32, int(_resident_warps(gpu, 2) / groups)), steps // 8, 4))
+    split = power_of_two(min(max(steps // 32, int(resident_warps(gpu, 2) / groups)), steps // 8, 4))
     return GemvConfig(split, 2, 2 if steps >= 32 and steps % (2 * split) == 0 else 1, 16)
 
 
@@ -155,61 +209,18 @@ def _four_warps(config: GemvConfig, groups: int) -> GemvConfig:
     return replace(config, groups=math.gcd(max(1, 4 // config.split_k), groups))
 
 
-def _power_of_two(most: int) -> int:
+def power_of_two(most: int) -> int:
     """The largest that is at most `most`, and at least 1."""
     return 1 << max(most, 1).bit_length() - 1
 
 
 def largest_threshold(layer: LayerSpec, top_k: int, gpu: Gpu) -> int:
     """A number of tokens from which on the plan no longer changes."""
-    return max(_FP8_PAIRS, gpu.small_wgmma_pairs) * layer.routed_experts // top_k + 1
+    pairs = max(_WIDE_FP8_PAIRS if _may_use_fp8(layer) else 0, gpu.small_wgmma_pairs)
+    by_rules = pairs * layer.routed_experts // top_k + 1
+    return max([by_rules, *(2 * tokens for tokens in gpu.tuned.get(tuned.key_of(layer, top_k), ()))])
 
 
 def tokens_at_once(layer: LayerSpec, top_k: int) -> int:
     """Longer batches run in parts, which bounds the scratch memory and keeps offsets into it within 32 bits."""
     return max(1, min(1 << 16, (1 << 30) // max(padded(layer.hidden), padded(layer.inner))) // top_k)
-
-
-def _linear_faults(plan: GemvConfig | Tiled, layer: LinearSpec, tokens: int, gpu: Gpu, fp16: bool) -> dict[str, bool]:
-    if isinstance(plan, GemvConfig):
-        return _gemm_faults(plan, layer, layer.full_range, gpu, fp16) | {"it takes one group": plan.groups != 1}
-    return _gemm_faults(plan.kernel, layer, layer.full_range, gpu, fp16) | {
-        "a linear layer has no FP8": getattr(plan.kernel, "fp8", False),
-        "its kernel has no tile of that width": not 0 < plan.width <= plan.kernel.tiling.width,
-    }
-
-
-@planner("linear", GemvConfig | Tiled, _linear_faults)
-def linear(layer: LinearSpec, tokens: int, gpu: Gpu, fp16: bool) -> GemvConfig | Tiled:
-    if layer.block_scaled:
-        width = BLOCK_SCALED_WIDTHS[tokens > BLOCK_SCALED_WIDTHS[0]]
-        return Tiled(BlockScaled(width), width)
-    groups, passes = layer.groups * padded(layer.rows) // GROUP_ROWS, -(-tokens // 16)
-    if passes == 1 or passes * groups <= gpu.across_sms(gpu.linear_gemv_groups_per_sm):
-        return linear_gemv(layer, tokens, gpu)
-    if not gpu.wgmma or layer.portable or _two_passes(layer, layer.full_range, fp16):
-        return Tiled(Mma(), Mma().width)
-
-    def duration(width: int) -> int:
-        """Waves of items, each of which dequantises its weights in the time that it multiplies some 32 tokens."""
-        items = -(-tokens // width) * layer.groups * -(-layer.rows // 256)
-        return -(-items // gpu.num_sms) * (width + 32)
-
-    width = min(LARGE_WGMMA.widths, key=duration)
-    return Tiled(SMALL_WGMMA if width in SMALL_WGMMA.widths else LARGE_WGMMA, width)
-
-
-def linear_gemv(layer: LinearSpec, tokens: int, gpu: Gpu) -> GemvConfig:
-    groups = -(-tokens // 16) * layer.groups * padded(layer.rows) // GROUP_ROWS
-    steps, width = padded(layer.columns) // STEP_COLUMNS, 8 if tokens <= 8 else 16
-    split = _power_of_two(min(_resident_warps(gpu, 2) // groups, steps // 2, 8))
-    return GemvConfig(split, 1 if 2 * split * groups <= _resident_warps(gpu, 2) else 2, 2, width)
-
-
-def linear_tokens_at_once(layer: LinearSpec) -> int:
-    return max(1, min(1 << 18, (1 << 30) // max(padded(layer.rows), padded(layer.columns))) // layer.groups)
-
-
-def swizzled_gemv(columns: int) -> GemvConfig:
-    """For weights that are not repacked, in steps of 128 columns. It depends on K alone, as the order of sums does."""
-    return GemvConfig(_power_of_two(min(columns // 256, 4)), 2, 1)

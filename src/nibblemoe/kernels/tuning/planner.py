@@ -27,6 +27,10 @@ def override(**plans: Any) -> Iterator[None]:
         _overrides.reset(token)
 
 
+def is_overridden() -> bool:
+    return bool(_overrides.get())
+
+
 def planner(name: str, kinds: Any, faults: Callable[..., Mapping[str, bool]]) -> Callable[[_Rule], _Rule]:
     """For a rule whose plans are instances of `kinds`. `faults(plan, *arguments)` says why one cannot serve a call."""
     _planners.add(name)

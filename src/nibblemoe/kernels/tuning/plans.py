@@ -47,6 +47,7 @@ class Wgmma:
     stages: int  # of the pipeline: as many as shared memory holds
     fp8: bool = False
     spare_shifts: bool = False  # pays where dequantising, not multiplying, sets the pace
+    programs: int = 1  # on an SM. Two have half the registers each
 
     @property
     def tiling(self) -> Tiling:
@@ -57,10 +58,19 @@ class Wgmma:
 class Mma:
     width: int = 64
     fp8: bool = False
+    unit: int = 32  # a tile runs at the least multiple of this that holds its pairs
+    groups: int = 1  # of 32 rows, for each warp
+    stages: int = 3
+    spare_shifts: bool = False  # as in `Wgmma`
 
     @property
     def tiling(self) -> Tiling:
-        return Tiling(self.width, self.width)
+        return Tiling(self.width, self.unit)
+
+    @property
+    def shared_bytes(self) -> int:
+        """At most. A stage has four warps' records, and 64 columns of the tokens."""
+        return self.stages * (4 * self.groups * 1152 + 128 * self.width)
 
 
 @dataclass(frozen=True)
@@ -83,3 +93,8 @@ class Tiled(NamedTuple):
 
     kernel: Wgmma | Mma | BlockScaled
     width: int
+
+
+@dataclass(frozen=True)
+class Expanded:
+    """A linear layer by cuBLAS, on codes times block scales in bfloat16, which holds those exactly."""

@@ -9,7 +9,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from nibblemoe.kernels.block import Fp4Dense
-from nibblemoe.kernels.gpu.decode.gemv import MOST_MATRICES
 from nibblemoe.kernels.gpu.gemm import gemv
 from nibblemoe.kernels.gpu.gemm.common import GemmSpec, epilogue
 from nibblemoe.kernels.gpu.runtime import pdl
@@ -17,6 +16,8 @@ from nibblemoe.kernels.gpu.runtime.launch import Launch
 from nibblemoe.kernels.layouts.records import padded
 from nibblemoe.kernels.tuning import decode as tuning
 from nibblemoe.kernels.tuning.device import Gpu
+
+MOST_MATRICES = 4
 
 
 @gluon.jit

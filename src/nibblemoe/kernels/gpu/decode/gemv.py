@@ -1,4 +1,4 @@
-"""Up to four matrices in FP8 or wider times the same few rows.
+"""Up to eight matrices in FP8 or wider times the same few rows.
 
 A program holds its weights in the registers of mma.sync before it waits, so the memory bus works while its predecessor
 does. Its warps split K, each into parts of 32 or 64 columns.
@@ -24,7 +24,7 @@ from nibblemoe.kernels.gpu.runtime.launch import Launch
 from nibblemoe.kernels.tuning import decode as tuning
 from nibblemoe.kernels.tuning.device import Gpu
 
-MOST_MATRICES = 4
+MOST_MATRICES = 8  # four layers, and the A of an adapter on each
 
 
 @dataclass(frozen=True)
@@ -199,8 +199,13 @@ def row_gemv(
     weights0: gl.tensor, scales0: gl.tensor, bias0: gl.tensor, out0: gl.tensor,
     weights1: gl.tensor, scales1: gl.tensor, bias1: gl.tensor, out1: gl.tensor,
     weights2: gl.tensor, scales2: gl.tensor, bias2: gl.tensor, out2: gl.tensor,
-    weights3: gl.tensor, scales3: gl.tensor, bias3: gl.tensor, out3: gl.tensor, tokens: gl.tensor,
+    weights3: gl.tensor, scales3: gl.tensor, bias3: gl.tensor, out3: gl.tensor,
+    weights4: gl.tensor, scales4: gl.tensor, bias4: gl.tensor, out4: gl.tensor,
+    weights5: gl.tensor, scales5: gl.tensor, bias5: gl.tensor, out5: gl.tensor,
+    weights6: gl.tensor, scales6: gl.tensor, bias6: gl.tensor, out6: gl.tensor,
+    weights7: gl.tensor, scales7: gl.tensor, bias7: gl.tensor, out7: gl.tensor, tokens: gl.tensor,
     M0: gl.constexpr, M1: gl.constexpr, M2: gl.constexpr, M3: gl.constexpr,
+    M4: gl.constexpr, M5: gl.constexpr, M6: gl.constexpr, M7: gl.constexpr,
     P: gl.constexpr, W: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """`tokens` is None if there is one."""
@@ -211,8 +216,16 @@ def row_gemv(
         _multiply((weights1, scales1, bias1, out1), given, tokens, M1, P, W, PDL)
     elif M3 is None or program < M3.first:
         _multiply((weights2, scales2, bias2, out2), given, tokens, M2, P, W, PDL)
-    else:
+    elif M4 is None or program < M4.first:
         _multiply((weights3, scales3, bias3, out3), given, tokens, M3, P, W, PDL)
+    elif M5 is None or program < M5.first:
+        _multiply((weights4, scales4, bias4, out4), given, tokens, M4, P, W, PDL)
+    elif M6 is None or program < M6.first:
+        _multiply((weights5, scales5, bias5, out5), given, tokens, M5, P, W, PDL)
+    elif M7 is None or program < M7.first:
+        _multiply((weights6, scales6, bias6, out6), given, tokens, M6, P, W, PDL)
+    else:
+        _multiply((weights7, scales7, bias7, out7), given, tokens, M7, P, W, PDL)
 
 
 def multiply(

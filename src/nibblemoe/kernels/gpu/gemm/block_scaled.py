@@ -26,7 +26,7 @@ def multiply(weights: tl.tensor, scales: tl.tensor, x: tl.tensor, x_scales: tl.t
 @triton.jit
 def block_scaled_gemm(
     x: tl.tensor, x_scales: tl.tensor, input_factors: tl.tensor, weights: tl.tensor, factors: tl.tensor,
-    bias: tl.tensor, tiles: tl.tensor, out: tl.tensor,
+    bias: tl.tensor, slots: tl.tensor, tiles: tl.tensor, out: tl.tensor,
     M: tl.constexpr, K: tl.constexpr, OUT_WIDTH: tl.constexpr, SPEC: tl.constexpr, BLOCK_N: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -40,7 +40,8 @@ def block_scaled_gemm(
         row, pair = tl.program_id(0) * _TILE + tl.arange(0, _TILE), tl.arange(0, BLOCK_N)
         sorted_row = first + tl.minimum(pair, pairs - 1)  # the last pair stands in for those after it
         byte, block = tl.arange(0, _TILE // 2), tl.arange(0, _TILE // BLOCK)
-        matrix = weights + expert.to(tl.int64) * (M * (K // 2 + K // BLOCK))
+        slot = expert if slots is None else tl.load(slots + expert)
+        matrix = weights + slot.to(tl.int64) * (M * (K // 2 + K // BLOCK))
         codes = matrix + (row[:, None] * (K // 2) + byte[None, :])
         scales = matrix + M * (K // 2) + (row[:, None] * (K // BLOCK) + block[None, :])
         pair_codes = x + (sorted_row[None, :] * (K // 2) + byte[:, None])

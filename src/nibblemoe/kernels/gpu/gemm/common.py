@@ -8,6 +8,7 @@ token wastes 7 of 8 columns and not 15 of 16 rows. A step is 64 of K, and a grou
 
 from dataclasses import dataclass
 
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -16,6 +17,24 @@ from nibblemoe.kernels.gpu.elementwise.activation import activate, gated
 from nibblemoe.kernels.layouts import records
 
 CODE_WORDS = gl.constexpr(records.CODE_WORDS)
+
+
+@dataclass(frozen=True)
+class Factor:
+    """The compile-time description of one of an adapter's two stacks of thin matrices, as [E, rank, size]."""
+
+    rank: int
+    size: int
+    strides: tuple[int, ...]
+    interleaved: bool = False  # it alternates between gate and up
+
+    @staticmethod
+    def of(stack: torch.Tensor, interleaved: bool = False) -> "Factor":
+        return Factor(stack.shape[1], stack.shape[2], stack.stride(), interleaved)
+
+    @property
+    def padded(self) -> int:
+        return max(16, 1 << (self.rank - 1).bit_length())
 
 
 @dataclass(frozen=True)
@@ -28,6 +47,9 @@ class GemmSpec:
     activation: Curve | None  # None for the down GEMM
     spare_shifts: bool = False  # multiply in their place, by numbers that ptxas cannot turn back into shifts
     unfused: bool = False  # the rows are gate and up, with a factor each, and no activation joins them
+    natural: bool = False  # for mma.sync: the columns of x are in their own order, not in that of `moe.tokens`
+    row_step: int = 1  # from one of a tile's rows to the next, in x and in the output
+    update: Factor | None = None  # an adapter's B, which the direct plan applies
 
     @property
     def record(self) -> int:
@@ -64,6 +86,12 @@ def mma(weights: gl.tensor, x: gl.tensor, acc: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def slot_of(slots: gl.tensor, expert: gl.tensor) -> gl.tensor:
+    """Where among the weights an expert's are. `slots` is None unless they are in a cache."""
+    return expert if slots is None else gl.load(slots + expert, cache_modifier=".cg")
+
+
+@gluon.jit
 def load_factors(factors: gl.tensor, expert: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
     """The factors of a tile's first and second eight rows."""
     first = gl.load(factors + expert * SPEC.factors)
@@ -78,8 +106,12 @@ def epilogue(
     bias: gl.tensor,
     first_row: gl.tensor,
     SPEC: gl.constexpr,
+    update: gl.tensor = None,
 ) -> gl.tensor:
-    """Scale acc [M, N], add any bias and activate, which halves M if gated. `input_weights` [N] may be None."""
+    """Scale acc [M, N], add any bias or `update` [M], and activate, which halves M if gated.
+
+    `input_weights` [N] may be None.
+    """
     R: gl.constexpr = acc.shape[0]
     PAIRS: gl.constexpr = acc.shape[1]
     row = gl.arange(0, R, gl.SliceLayout(1, acc.type.layout))
@@ -88,6 +120,8 @@ def epilogue(
         acc *= input_weights[None, :]
     if bias is not None:
         acc += gl.load(bias + first_row + row)[:, None]
+    if update is not None:
+        acc += update[:, None]
     if SPEC.gated:
         gate, up = gl.split(acc.reshape(R // 16, 2, 8, PAIRS).permute(0, 2, 3, 1))
         return gated(gate, up, gl.constexpr(SPEC.activation)).reshape(R // 2, PAIRS)

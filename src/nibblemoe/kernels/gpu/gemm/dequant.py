@@ -25,7 +25,7 @@ and.b32 p3, $8, 0x40004000; and.b32 one, $8, 0x0E000E00; mad.lo.u32 p3, p3, 2, o
 
 
 @gluon.constexpr_function
-def _codes_asm(float16: bool, full_range: bool) -> str:
+def codes_asm(float16: bool, full_range: bool) -> str:
     """Word $8 times scale $9 to eight weights; $10 is 8 and $11 is 17. At full range, codes are made true first."""
     kind = "f16x2" if float16 else "bf16x2"
     lines = ["{ .reg .b32 p<4>, zero, one;", _TO_FLOAT16 if float16 else _TO_BFLOAT16]
@@ -65,7 +65,7 @@ def dequantize(
     scale = gl.convert_layout(gl.join(scale, scale).reshape(R, 128), words.type.layout, assert_trivial=True)
     one = gl.num_programs(2) if SPEC.spare_shifts else 1
     v0, v1, v2, v3, v4, v5, v6, v7 = gl.inline_asm_elementwise(
-        _codes_asm(FLOAT16, SPEC.full_range), "=h,=h,=h,=h,=h,=h,=h,=h,r,r,r,r", [words, scale, 8 * one, 17 * one],
+        codes_asm(FLOAT16, SPEC.full_range), "=h,=h,=h,=h,=h,=h,=h,=h,r,r,r,r", [words, scale, 8 * one, 17 * one],
         (gl.int16, gl.int16, gl.int16, gl.int16, gl.int16, gl.int16, gl.int16, gl.int16), True, 1,
     )  # fmt: skip
     even = gl.join(gl.join(v0, v4), gl.join(v2, v6))

@@ -58,9 +58,11 @@ def prepare_input(
 
 
 def gemm_launch(
-    gpu: Gpu, gemm: Gemm, packed: Packed, given: Input, tiles: torch.Tensor, out: torch.Tensor, plan: Sorted
-) -> Launch:
-    tensors = given.rows, *packed[:3], given.row_to_token, given.weights, tiles, out
+    gpu: Gpu, gemm: Gemm, packed: Packed, given: Input, tiles: torch.Tensor, out: torch.Tensor, plan: Sorted,
+    slots: torch.Tensor | None = None,
+) -> Launch:  # fmt: skip
+    """`slots` [E] says where among the weights each expert's are, if they are in a cache."""
+    tensors = given.rows, *packed[:3], slots, given.row_to_token, given.weights, tiles, out
     groups, steps, capacity = gemm.rows // GROUP_ROWS, padded(gemm.columns) // STEP_COLUMNS, tiles.shape[0]
     if isinstance(plan, Gemv):
         config = plan.down if gemm.spec.activation is None else plan.up
@@ -68,18 +70,17 @@ def gemm_launch(
         constants = gemm.rows, given.rows.shape[1], gemm.spec, config
         arguments = *tensors, given.rows.stride(0) // 8
         return Launch(gemv.sorted_gemv, grid, config.split_k * config.groups, arguments, constants)
-    if isinstance(plan, Wgmma):
-        grid = min(gpu.num_sms, capacity * -(-groups // wgmma.GROUPS)), 1, 1
-        spec = replace(gemm.spec, spare_shifts=plan.spare_shifts)
-        return Launch(wgmma.wgmma_gemm, grid, wgmma.WARPS, (*tensors, groups, steps, capacity), (spec, plan))
-    if isinstance(plan, Mma):
-        grid = -(-groups // mma.GROUPS), capacity, 1
-        return Launch(mma.mma_gemm, grid, mma.WARPS, (*tensors, groups, steps), (gemm.spec, plan.width))
+    if isinstance(plan, Wgmma | Mma):
+        sized, known = (*tensors, groups, steps), (replace(gemm.spec, spare_shifts=plan.spare_shifts), plan)
+        if isinstance(plan, Mma):
+            return Launch(mma.mma_gemm, (-(-groups // (mma.WARPS * plan.groups)), capacity, 1), mma.WARPS, sized, known)
+        grid = min(plan.programs * gpu.num_sms, capacity * -(-groups // wgmma.GROUPS)), 1, 1
+        return Launch(wgmma.wgmma_gemm, grid, wgmma.WARPS, (*sized, capacity), known, registers=wgmma.registers(plan))
     rows = gemm.spec.matrices * layout.padded(out.shape[1])
     return Launch(
         block_scaled.block_scaled_gemm,
         (-(-gemm.rows // layout.TILE), capacity, 1),
         block_scaled.WARPS,
-        (given.rows, given.scales, given.weights, *packed[:3], tiles, out),
+        (given.rows, given.scales, given.weights, *packed[:3], slots, tiles, out),
         (rows, layout.padded(gemm.columns), out.shape[1], gemm.spec, plan.width),
     )

@@ -7,7 +7,7 @@ of K (split-K), and also different experts in `direct_down` and row groups in `s
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from nibblemoe.kernels.gpu.gemm.common import CODE_WORDS, epilogue, load_factors, mma
+from nibblemoe.kernels.gpu.gemm.common import CODE_WORDS, epilogue, load_factors, mma, slot_of
 from nibblemoe.kernels.gpu.gemm.dequant import dequantize
 from nibblemoe.kernels.gpu.runtime import pdl
 from nibblemoe.kernels.gpu.runtime.tile_list import read_tile
@@ -141,33 +141,67 @@ def reduce_split_k(acc: gl.tensor, GATED: gl.constexpr = False) -> gl.tensor:
 
 
 @gluon.jit
-def outputs(values: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
-    """For a program's finished values [R, pairs]: the output column of each row, and the pair of each column."""
-    R: gl.constexpr = values.shape[0]
-    row = gl.program_id(0) * R + gl.arange(0, R, gl.SliceLayout(1, values.type.layout))[:, None]
+def _column_of(row: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+    """The output column of a row of finished values."""
     if SPEC.gated:
         column = (row & -16) + row % 8 * 2 + row // 8 % 2
     else:
         column = (row & -32) + row % 8 * 4 + row // 8 % 4
     if SPEC.activation is not None:  # the next gemv reads columns in their natural order
         column = (column & -64) + column // 2 % 4 * 16 + column // 8 % 8 * 2 + column % 2
-    return column, gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))[None, :]
+    return column
+
+
+@gluon.jit
+def outputs(values: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
+    """For a program's finished values [R, pairs]: the output column of each row, and the pair of each column."""
+    R: gl.constexpr = values.shape[0]
+    row = gl.program_id(0) * R + gl.arange(0, R, gl.SliceLayout(1, values.type.layout))[:, None]
+    return _column_of(row, SPEC), gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))[None, :]
+
+
+@gluon.jit
+def _update(
+    thin: gl.tensor, b: gl.tensor, pair: gl.tensor, expert: gl.tensor, row: gl.tensor, rank: gl.tensor,
+    live: gl.tensor, SPEC: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """B[e] t at these stored rows. The eight ranks of the last axis, over which it sums, take turns."""
+    B: gl.constexpr = SPEC.update
+    EACH: gl.constexpr = B.size // SPEC.matrices
+    column = _column_of(row // 16 * 8 + row % 8 if SPEC.gated else row, SPEC)
+    place = column
+    if SPEC.gated:
+        place = 2 * column + row // 8 % 2 if B.interleaved else row // 8 % 2 * EACH + column
+    b += expert.to(gl.int64) * B.strides[0] + (place * B.strides[2] + rank * B.strides[1])
+    total = 0.0
+    for first in gl.static_range(0, gl.constexpr(B.rank), 8):
+        wanted = (rank < B.rank - first) & live
+        given = gl.load(thin + pair * B.rank + first + rank, wanted, 0.0, cache_modifier=".cg")
+        total += gl.load(b + first * B.strides[1], wanted & (column < EACH), 0.0).to(gl.float32) * given
+    return gl.sum(total, len(row.shape) - 1)
 
 
 @gluon.jit
 def direct_up(
-    x: gl.tensor, weights: gl.tensor, factors: gl.tensor, bias: gl.tensor, ids: gl.tensor, routing_weights: gl.tensor,
-    out: gl.tensor, experts: gl.tensor, top_k: gl.tensor, x_stride_8: gl.tensor,
+    x: gl.tensor, weights: gl.tensor, factors: gl.tensor, bias: gl.tensor, slots: gl.tensor, ids: gl.tensor,
+    routing_weights: gl.tensor, thin: gl.tensor, b: gl.tensor, out: gl.tensor, experts: gl.tensor, top_k: gl.tensor,
+    x_stride_8: gl.tensor,
     M: gl.constexpr, K: gl.constexpr, SPEC: gl.constexpr, CFG: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
-    """One row of programs for each pair, unsorted. `routing_weights` is None unless they apply to the input."""
+    """One row of programs for each pair, unsorted. `routing_weights` is None unless they apply to the input.
+
+    With an adapter, `thin` is all that the launch before it writes, and it runs beside that one.
+    """
     W: gl.constexpr = gl.num_warps()
-    pdl.wait(PDL)
+    if thin is None:
+        pdl.wait(PDL)
+    else:
+        pdl.release(PDL)
     pair = gl.program_id(1)
     chosen = gl.load(ids + pair)
     if (chosen >= 0) & (chosen < experts):
         expert = chosen.to(gl.int32)
-        prefetched = prefetch_weights(weights, warps() * 0 + expert, warps() >= 0, M, K, SPEC, CFG)
+        prefetched = prefetch_weights(weights, warps() * 0 + slot_of(slots, expert), warps() >= 0, M, K, SPEC, CFG)
         factor = load_factors(factors, expert, SPEC)
         if routing_weights is not None:
             weight = gl.load(routing_weights + pair).to(gl.float32)
@@ -175,15 +209,23 @@ def direct_up(
         _, _, lane = axes(W, 64, CFG.width, x_layout(W))
         x_rows = x + (pair // top_k).to(gl.int64) * x_stride_8 * 8 + lane * 0
         acc = reduce_split_k(mainloop(prefetched, x_rows, lane == 0, K, SPEC, CFG), SPEC.gated)
-        values = epilogue(acc, factor, None, bias, expert * M + gl.program_id(0) * 16 * CFG.m_tiles, SPEC)
+        if thin is not None:
+            row = gl.program_id(0) * acc.shape[0] + gl.arange(0, acc.shape[0], gl.SliceLayout(1, acc.type.layout))
+            rank = gl.arange(0, 8, gl.SliceLayout(0, acc.type.layout))[None, :]
+            pdl.wait(PDL)
+        update = None if thin is None else _update(thin, b, pair, expert, row[:, None], rank, True, SPEC)
+        values = epilogue(acc, factor, None, bias, expert * M + gl.program_id(0) * 16 * CFG.m_tiles, SPEC, update)
         column, token = outputs(values, SPEC)
         gl.store(out + pair * (M // SPEC.matrices) + column + token * 0, values, token == 0)
+    elif thin is not None:
+        pdl.wait(PDL)  # or this launch could end before the one before it
 
 
 @gluon.jit
 def direct_down(
-    h: gl.tensor, weights: gl.tensor, factors: gl.tensor, bias: gl.tensor, ids: gl.tensor, routing_weights: gl.tensor,
-    out: gl.tensor, experts: gl.tensor, top_k: gl.tensor, hidden: gl.tensor,
+    h: gl.tensor, weights: gl.tensor, factors: gl.tensor, bias: gl.tensor, slots: gl.tensor, ids: gl.tensor,
+    routing_weights: gl.tensor, thin: gl.tensor, b: gl.tensor, out: gl.tensor, experts: gl.tensor, top_k: gl.tensor,
+    hidden: gl.tensor,
     M: gl.constexpr, K: gl.constexpr, SPEC: gl.constexpr, CFG: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """One row of programs for each token. Warps take its pairs, so the sum over warps is the combine."""
@@ -196,15 +238,21 @@ def direct_down(
     chosen = gl.load(ids + pair, slot < top_k, -1, cache_modifier=".cg")
     live = (chosen >= 0) & (chosen < experts)
     expert = gl.where(live, chosen, 0).to(gl.int32)
-    prefetched = prefetch_weights(weights, expert, live, M, K, SPEC, CFG)
+    prefetched = prefetch_weights(weights, slot_of(slots, expert), live, M, K, SPEC, CFG)
     factor = gl.load(factors + expert, live, 0.0)
     if routing_weights is not None:
         weight = gl.load(routing_weights + pair, live, 0.0, cache_modifier=".cg").to(gl.float32)
     pdl.wait(PDL)
     _, _, lane = axes(W, 64, CFG.width, x_layout(W))
     x_rows = h + _per_warp(pair * K, lane) + lane * 0
+    if thin is not None:
+        warp, row, rank = axes(W, 16 * CFG.m_tiles, 8, acc_layout(W))
+        row, adds = row + gl.program_id(0) * 16 * CFG.m_tiles, _per_warp(live, row) & (warp % CFG.split_k == 0)
+        update = _update(thin, b, _per_warp(pair, row), _per_warp(expert, row), row, rank, adds, SPEC)
     acc = mainloop(prefetched, x_rows, (lane == 0) & _per_warp(live, lane), K, SPEC, CFG)
     acc *= _per_warp(factor, acc)
+    if thin is not None:
+        acc += update[:, :, None]
     if bias is not None:
         warp, row, _ = axes(W, 16 * CFG.m_tiles, 8, acc_layout(W))
         row += _per_warp(expert, acc) * M + gl.program_id(0) * 16 * CFG.m_tiles
@@ -218,7 +266,7 @@ def direct_down(
 
 @gluon.jit
 def sorted_gemv(
-    x: gl.tensor, weights: gl.tensor, factors: gl.tensor, bias: gl.tensor, row_to_token: gl.tensor,
+    x: gl.tensor, weights: gl.tensor, factors: gl.tensor, bias: gl.tensor, slots: gl.tensor, row_to_token: gl.tensor,
     input_weights: gl.tensor, tiles: gl.tensor, out: gl.tensor, x_stride_8: gl.tensor,
     M: gl.constexpr, K: gl.constexpr, SPEC: gl.constexpr, CFG: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
@@ -226,7 +274,7 @@ def sorted_gemv(
     if row_to_token is not None:
         pdl.wait(PDL)
     expert, first, pairs = read_tile(tiles, gl.program_id(1), gl.num_programs(1))
-    prefetched = prefetch_weights(weights, warps() * 0 + expert, warps() * 0 < pairs, M, K, SPEC, CFG)
+    prefetched = prefetch_weights(weights, warps() * 0 + slot_of(slots, expert), warps() * 0 < pairs, M, K, SPEC, CFG)
     if row_to_token is None:
         pdl.wait(PDL)
     for BLOCK_N in gl.static_range(8, gl.constexpr(CFG.width + 1), 8):

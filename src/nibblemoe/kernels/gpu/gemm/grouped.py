@@ -1,7 +1,7 @@
 """The grouped FP4 GEMM on its own: out[r] = W[e] @ rows[r] + bias[e], for offsets[e] <= r < offsets[e + 1].
 
-It is the layer's GEMM with no activation, between launches that list its tiles, lay out its rows and put its columns
-in order.
+It is the layer's GEMM with no activation, between launches that list its tiles, lay out its rows if they are not read
+in place, and put its columns in order.
 """
 
 import torch
@@ -9,15 +9,16 @@ import triton
 import triton.language as tl
 
 from nibblemoe.kernels.gpu.gemm.common import GemmSpec
-from nibblemoe.kernels.gpu.gemm.dispatch import Gemm, gemm_launch, prepare_input
+from nibblemoe.kernels.gpu.gemm.dispatch import Gemm, Input, gemm_launch, prepare_input
 from nibblemoe.kernels.gpu.runtime import pdl
-from nibblemoe.kernels.gpu.runtime.launch import Launch, aligned, run
+from nibblemoe.kernels.gpu.runtime.launch import Launch, aligned, contiguous, run
 from nibblemoe.kernels.gpu.runtime.primitives import rising
 from nibblemoe.kernels.gpu.runtime.strides import power_of_two
 from nibblemoe.kernels.layouts.records import padded
 from nibblemoe.kernels.spec import Packed, WeightSpec
 from nibblemoe.kernels.tuning import fp4 as tuning
 from nibblemoe.kernels.tuning.device import Gpu
+from nibblemoe.kernels.tuning.linear import reads_in_place
 from nibblemoe.kernels.tuning.plans import Gemv
 
 _ROWS, _COLUMNS = tl.constexpr(8), tl.constexpr(256)  # of a program that finishes rows
@@ -81,16 +82,21 @@ def schedule(
     plan = tuning.grouped(spec.as_layer(experts), count, 1, gpu, rows.dtype == torch.float16)
     plan = Gemv(plan.up, plan.up) if isinstance(plan, Gemv) else plan
     width = spec.matrices * padded(spec.rows)
-    gemm = Gemm(GemmSpec(spec.block, spec.full_range, False, None, unfused=spec.gated), width, spec.columns)
+    natural = reads_in_place(plan, spec.columns)
+    gemm = Gemm(GemmSpec(spec.block, spec.full_range, False, None, False, spec.gated, natural), width, spec.columns)
     capacity, bins = min(count, experts + count // plan.tiling.width), max(power_of_two(experts + 1), 128)
     tiles, bounds = offsets.new_empty(capacity, dtype=torch.int64), offsets.new_empty(2, dtype=torch.int32)
     listed = offsets, tiles, bounds, skipped, count, capacity, plan.tiling.width
-    preparing, given = prepare_input(gemm, rows[:, None], packed, plan, rounds=False)
+    launches = [Launch(list_tiles, (experts + 1, 1, 1), 4, listed, (bins,), ("offsets",))]
+    if natural:
+        given = Input(contiguous(rows))
+    else:
+        preparing, given = prepare_input(gemm, rows[:, None], packed, plan, rounds=False)
+        launches.append(preparing)  # after the list, because a GEMV reads its tile before it waits
     staged = out.new_empty((count, width)) if spec.feeds_gemm or width != spec.rows else None
     grid = -(-count // _ROWS.value), -(-spec.rows // _COLUMNS.value), 1
     return [
-        Launch(list_tiles, (experts + 1, 1, 1), 4, listed, (bins,), ("offsets",)),
-        preparing,  # between them, because a GEMV reads its tile before it waits
+        *launches,
         gemm_launch(gpu, gemm, packed, given, tiles, out if staged is None else staged, plan),
         Launch(finish_rows, grid, 4, (staged, bounds, out, count), (spec,), last=True),
     ]

@@ -94,8 +94,12 @@ def operand(
         a = dequantize_fp8(records[TILE], records[2], table, TILE)
     else:
         a = dequantize(records[TILE], records[2], TILE, dtype, SPEC).reshape(4, 8, 4, 2, 8, 2)
-    a = a.permute(0, 3, 1, 4, 2, 5).reshape(64, 64)
-    return gl.convert_layout(a, operand_layout(0, layout, dtype), assert_trivial=True)
+    if SPEC.natural:
+        a = a.permute(0, 3, 1, 2, 4, 5).reshape(64, 64)
+        return gl.convert_layout(a, gl.DotOperandLayout(0, layout, 16), assert_trivial=True)
+    else:
+        a = a.permute(0, 3, 1, 4, 2, 5).reshape(64, 64)
+        return gl.convert_layout(a, operand_layout(0, layout, dtype), assert_trivial=True)
 
 
 @gluon.constexpr_function
@@ -132,5 +136,6 @@ def store_tile(
     stride = opaque(groups) * (8 * EACH)
     column += group * (8 * EACH)
     left = gl.where(column < stride, pairs - (sorted_row & 6), 0)
-    lane_rows = out + ((first + (sorted_row & 6)) * stride + column)
-    gl.store(lane_rows + (sorted_row & -7).to(gl.int64) * stride.to(gl.int64), values, (sorted_row & -7) < left)
+    lane_rows = out + ((first + (sorted_row & 6) * SPEC.row_step) * stride + column)
+    rest = ((sorted_row & -7) * SPEC.row_step).to(gl.int64)
+    gl.store(lane_rows + rest * stride.to(gl.int64), values, (sorted_row & -7) < left)

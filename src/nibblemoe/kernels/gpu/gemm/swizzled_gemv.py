@@ -17,7 +17,7 @@ from nibblemoe.kernels.gpu.runtime import pdl
 from nibblemoe.kernels.gpu.runtime.launch import Launch, contiguous, run
 from nibblemoe.kernels.gpu.runtime.primitives import opaque
 from nibblemoe.kernels.tuning.device import Gpu
-from nibblemoe.kernels.tuning.fp4 import swizzled_gemv
+from nibblemoe.kernels.tuning.linear import swizzled_gemv
 
 # Dequantised values are 2^-7 of the true ones: a code lands 2^-126 too small, and 448 * 2^119 is the most that fits.
 _GAIN = gl.constexpr(128.0)

@@ -15,6 +15,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
+from nibblemoe.kernels.gpu.gemm.common import slot_of
 from nibblemoe.kernels.gpu.gemm.dequant_fp8 import make_table
 from nibblemoe.kernels.gpu.gemm.staging import (
     allocate_records,
@@ -35,8 +36,24 @@ from nibblemoe.kernels.tuning.plans import Wgmma
 
 WARPS = 4  # in each of the three roles
 GROUPS = 8  # of 32 rows, in an item
-_REGISTERS = gl.constexpr(232)  # of a consumer thread, which leaves a producer 40
 _RECIPROCAL = gl.constexpr("div.u64 $0, 1 << 40, $1; add.u64 $0, $0, 1;")  # as PTX, so that it runs once, and early
+
+
+def registers(plan: Wgmma) -> int | None:
+    """Of a thread as the kernel starts, if it must leave room for another program."""
+    return None if plan.programs == 1 else 80
+
+
+@gluon.constexpr_function
+def _is_tight(plan: Wgmma) -> bool:
+    """Whether its accumulators leave the producer few registers."""
+    return plan.widths[-1] > 160
+
+
+@gluon.constexpr_function
+def _consumer_registers(plan: Wgmma) -> int:
+    """A producer has the rest: 32 where an SM has two programs, 24 beside the widest tiles, and else 40."""
+    return 104 if plan.programs == 2 else 240 if _is_tight(plan) else 232
 
 
 @gluon.constexpr_function
@@ -75,6 +92,12 @@ def _widest(plan: Wgmma) -> int:
     return plan.widths[-1]
 
 
+@gluon.constexpr_function
+def _rest(plan: Wgmma) -> int:
+    """The rows of a second buffer of tokens, for what the first, a power of two, leaves of the widest tile."""
+    return max(32, plan.widths[-1] - (1 << plan.widths[-1].bit_length() - 1))
+
+
 @gluon.jit
 def _item(work: gl.tuple, turn: gl.tensor) -> gl.tuple:
     """The tile and the first row group. Programs take items back and forth, to even out a list from wide to narrow."""
@@ -99,7 +122,8 @@ def _token_rows(
 @gluon.jit
 def _producer(
     buffers: gl.tuple, barriers: gl.tensor, work: gl.tuple, tiles: gl.tensor, capacity: gl.tensor, x: gl.tensor,
-    weights: gl.tensor, factors: gl.tensor, row_to_token: gl.tensor, SPEC: gl.constexpr, PLAN: gl.constexpr,
+    weights: gl.tensor, factors: gl.tensor, slots: gl.tensor, row_to_token: gl.tensor,
+    SPEC: gl.constexpr, PLAN: gl.constexpr,
 ) -> None:  # fmt: skip
     groups, steps, _ = work
     CHUNKS: gl.constexpr = _widest(PLAN) // 32
@@ -107,13 +131,18 @@ def _producer(
     tile, group = _item(work, turn)
     expert, first, pairs = read_tile(tiles, tile, capacity)
     while pairs > 0:
-        located = locate_records(weights, expert, group, groups, steps, 8, SPEC)
+        located = locate_records(weights, slot_of(slots, expert), group, groups, steps, 8, SPEC)
         pair, column = axes(32, 64, token_copy_layout(x.dtype.element_ty))
         offsets: gl.tuple = ()
         for chunk in gl.static_range(CHUNKS):
-            row = opaque(first + 32 * chunk) + pair
+            row = opaque(first + 32 * chunk * SPEC.row_step) + pair * SPEC.row_step
             token = row if row_to_token is None else gl.load(row_to_token + row, pair < pairs - 32 * chunk, 0)
-            offsets += (token * steps * 64 + column,)
+            if not _is_tight(PLAN):
+                offsets += (token * steps * 64 + column,)
+            elif chunk % 2 == 0:
+                offsets += (token & 0xFFFF,)
+            else:  # two rows to a register, since a call has at most 2^16
+                offsets = offsets[:-1] + (opaque(offsets[-1] | token << 16),)
         pipeline.producer_acquire(barriers, state)
         pipeline.announce(barriers, state, tiles + tile, pairs > 0, factors + expert * SPEC.factors, SPEC.factors)
         turn += 1
@@ -125,7 +154,11 @@ def _producer(
             copy_records(buffers, state[0], located, now, SPEC)
             for chunk in gl.static_range(CHUNKS):
                 if chunk == 0 or pairs > 32 * chunk:
-                    source = x + (offsets[chunk] + now * 64).to(gl.uint32)
+                    if _is_tight(PLAN):
+                        offset = (opaque(offsets[chunk // 2]) >> chunk % 2 * 16 & 0xFFFF) * steps * 64 + column
+                    else:
+                        offset = offsets[chunk]
+                    source = x + (offset + now * 64).to(gl.uint32)
                     copy_async(_token_rows(buffers, state[0], 32 * chunk, 32), source, left > 32 * chunk)
             pipeline.producer_commit(barriers, state)
             state = pipeline.advance(state, PLAN.stages)
@@ -187,11 +220,12 @@ def _halves(pieces: gl.tuple) -> gl.tuple:
 
 @gluon.jit
 def _epilogue(
-    acc0: gl.tensor, acc1: gl.tensor, target: gl.tuple, factors: gl.tuple, position: gl.tuple, SPEC: gl.constexpr
-) -> None:
+    acc0: gl.tensor, acc1: gl.tensor, target: gl.tuple, factors: gl.tuple, position: gl.tuple, SPEC: gl.constexpr,
+    IN_PIECES: gl.constexpr,
+) -> None:  # fmt: skip
     """A long epilogue takes 16 pairs at a time, behind branches: ptxas would start all of it at once, and spill."""
     expert, group, first, pairs = position
-    if SPEC.long_epilogue:
+    if IN_PIECES:
         pieces0, pieces1 = (acc0,), (acc1,)
         for level in gl.static_range(3):
             if acc0.shape[1] > 16 << level:
@@ -222,8 +256,9 @@ def _consume_item(
     tile, factors, group = item
     expert, first, pairs = tile
     for part in gl.static_range(PARTS):
-        position = expert, group + 4 * HALF, first + _part_start(BLOCK_N, part), pairs - _part_start(BLOCK_N, part)
-        _epilogue(acc0[part], acc1[part], target, factors, position, SPEC)
+        done = _part_start(BLOCK_N, part)
+        position = expert, group + 4 * HALF, first + done * SPEC.row_step, pairs - done
+        _epilogue(acc0[part], acc1[part], target, factors, position, SPEC, SPEC.long_epilogue or BLOCK_N > 160)
     return state, records
 
 
@@ -251,7 +286,7 @@ def _consumer(
 
 @gluon.jit
 def wgmma_gemm(
-    x: gl.tensor, weights: gl.tensor, factors: gl.tensor, bias: gl.tensor, row_to_token: gl.tensor,
+    x: gl.tensor, weights: gl.tensor, factors: gl.tensor, bias: gl.tensor, slots: gl.tensor, row_to_token: gl.tensor,
     input_weights: gl.tensor, tiles: gl.tensor, out: gl.tensor, groups: gl.tensor, steps: gl.tensor,
     capacity: gl.tensor, SPEC: gl.constexpr, PLAN: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
@@ -260,7 +295,7 @@ def wgmma_gemm(
     dtype: gl.constexpr = x.dtype.element_ty
     buffers = allocate_records(STAGES, 8, SPEC) + (
         gl.allocate_shared_memory(dtype, [STAGES, _part_width(_widest(PLAN), 0), 64], token_shared_layout(dtype)),
-        gl.allocate_shared_memory(dtype, [STAGES, 32, 64], token_shared_layout(dtype)),
+        gl.allocate_shared_memory(dtype, [STAGES, _rest(PLAN), 64], token_shared_layout(dtype)),
         make_table(dtype),
     )
     barriers = pipeline.create(STAGES)
@@ -269,10 +304,13 @@ def wgmma_gemm(
     pdl.wait(PDL)
     gl.warp_specialize(
         [
-            (_producer, (buffers, barriers, work, tiles, capacity, x, weights, factors, row_to_token, SPEC, PLAN)),
+            (
+                _producer,
+                (buffers, barriers, work, tiles, capacity, x, weights, factors, slots, row_to_token, SPEC, PLAN),
+            ),
             (_consumer, (buffers, barriers, work, out, bias, input_weights, 0, SPEC, PLAN)),
             (_consumer, (buffers, barriers, work, out, bias, input_weights, 1, SPEC, PLAN)),
         ],
         [4, 4],
-        [_REGISTERS, _REGISTERS],
+        [_consumer_registers(PLAN), _consumer_registers(PLAN)],
     )

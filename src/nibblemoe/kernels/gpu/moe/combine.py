@@ -39,6 +39,7 @@ def combine(
     total = tl.zeros([COLUMNS], tl.float32)
     for slot in tl.static_range(SLOTS):
         sorted_row, weight = slots[slot]
-        row = tl.load(rows + sorted_row * width + column, (sorted_row >= 0) & (column < hidden), 0.0)
+        live = (sorted_row >= 0) & (column < hidden)
+        row = tl.load(rows + sorted_row * width + column, live, 0.0, eviction_policy="evict_first")
         total += row.to(tl.float32) * tl.where(sorted_row >= 0, weight, 0.0)
     tl.store(out + token * hidden + column, total, column < hidden)

@@ -90,9 +90,10 @@ def _score(logits: tl.tensor, top: tl.tensor, total: tl.tensor, R: tl.constexpr)
 
 @triton.jit
 def route_kernel(
-    logits: tl.tensor, bias: tl.tensor, ids: tl.tensor, topk_ids: tl.tensor, topk_weights: tl.tensor,
-    scale: tl.tensor, stride: tl.tensor, R: tl.constexpr, PDL: tl.constexpr,
+    logits: tl.tensor, bias: tl.tensor, ids: tl.tensor, padding: tl.tensor, topk_ids: tl.tensor,
+    topk_weights: tl.tensor, scale: tl.tensor, stride: tl.tensor, R: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A token whose byte of `padding` is set gets no experts."""
     token = tl.program_id(0).to(tl.int64)
     place, slot = tl.arange(0, R.padded_groups * R.padded_size), tl.arange(0, R.padded_k)
     group, member = place // R.padded_size, place % R.padded_size
@@ -100,6 +101,7 @@ def route_kernel(
     logits += token * stride
     pdl.wait(PDL)
     keys = tl.load(logits + expert, live, float("-inf")).to(tl.float32)
+    real = True if padding is None else tl.load(padding + token) == 0
     shift = 0.0 if bias is None else tl.load(bias + expert, live).to(tl.float32)
     top = tl.max(keys, 0)
     total = tl.sum(tl.exp(keys - top), 0)
@@ -117,6 +119,8 @@ def route_kernel(
             best = _best(ranks, expert)
             ranks = tl.where(expert == best, _GONE, ranks)
             chosen = tl.where(slot == turn, best, chosen)
+    if padding is not None:
+        chosen = tl.where(real, chosen, -1)
     weights = tl.where(chosen >= 0, _score(tl.load(logits + chosen, chosen >= 0).to(tl.float32), top, total, R), 0.0)
     if R.renormalize:
         weights /= tl.sum(weights, 0) + 1e-20
@@ -127,14 +131,15 @@ def route_kernel(
 def schedule(
     gpu: Gpu, logits: torch.Tensor, bias: torch.Tensor | None, ids: torch.Tensor | None,
     topk_ids: torch.Tensor, topk_weights: torch.Tensor,
-    scoring: str, renormalize: bool, groups: int, top_groups: int, scale: float,
+    scoring: str, renormalize: bool, groups: int, top_groups: int, scale: float, padding: torch.Tensor | None = None,
 ) -> list[Launch]:  # fmt: skip
     if top_groups == groups:
         groups = top_groups = 1
     rule = Rule(scoring, renormalize, topk_ids.shape[1], groups, top_groups, logits.shape[1] // groups)
     warps = min(max(rule.padded_groups * rule.padded_size // _EXPERTS_PER_WARP, 1), 16)
-    arguments = logits, bias, ids, topk_ids, topk_weights, scale, logits.stride(0)
-    return [Launch(route_kernel, (len(logits), 1, 1), warps, arguments, (rule,), ("logits", "bias"), last=True)]
+    arguments = logits, bias, ids, padding, topk_ids, topk_weights, scale, logits.stride(0)
+    loose = "logits", "bias", "padding"
+    return [Launch(route_kernel, (len(logits), 1, 1), warps, arguments, (rule,), loose, last=True)]
 
 
 def route(logits: torch.Tensor, bias: torch.Tensor | None, ids: torch.Tensor | None, top_k: int, *rest: object) -> None:

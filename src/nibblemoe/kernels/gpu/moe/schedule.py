@@ -15,14 +15,15 @@ from typing import NamedTuple
 import torch
 
 from nibblemoe.kernels.gpu.gemm import gemv
-from nibblemoe.kernels.gpu.gemm.common import GemmSpec
+from nibblemoe.kernels.gpu.gemm.common import Factor, GemmSpec
 from nibblemoe.kernels.gpu.gemm.dispatch import Gemm, Input, allocate_input, gemm_launch
+from nibblemoe.kernels.gpu.lora.step import shrink_launch
 from nibblemoe.kernels.gpu.moe import combine, sort
 from nibblemoe.kernels.gpu.moe.tokens import copy_pieces
 from nibblemoe.kernels.gpu.quant import fp8, inputs
 from nibblemoe.kernels.gpu.runtime.launch import Launch
 from nibblemoe.kernels.layouts.records import padded
-from nibblemoe.kernels.spec import LayerSpec, Packed
+from nibblemoe.kernels.spec import LayerSpec, LowRank, Packed
 from nibblemoe.kernels.tuning.device import Gpu
 from nibblemoe.kernels.tuning.plans import Direct, Mma, Plan, Sorted, Wgmma
 
@@ -37,6 +38,8 @@ class Call(NamedTuple):
     up: Packed
     down: Packed
     out: torch.Tensor
+    slots: torch.Tensor | None = None  # [E]: where among the weights each expert's are, if they are in a cache
+    updates: tuple[LowRank | None, LowRank | None] = None, None  # of up and of down, for the direct plan
 
 
 class _Order(NamedTuple):
@@ -71,26 +74,41 @@ def _gemms(layer: LayerSpec) -> tuple[Gemm, Gemm]:
 
 
 def _direct(call: Call, plan: Direct) -> Schedule:
-    layer, x, ids, weights, up, down, out = call
+    layer, x, ids, weights, up, down, out, slots, updates = call
     (tokens, top_k), (first, second) = ids.shape, _gemms(layer)
     inner = x.new_empty((tokens * top_k, second.columns), dtype=torch.bfloat16)
     before, after = (weights, None) if layer.weight_on_input else (None, weights)
+    ahead_of_up, of_up, first = _adapt(call, x, first, updates[0], before)
+    ahead_of_down, of_down, second = _adapt(call, inner, second, updates[1], None)
     gate_up = Launch(
         gemv.direct_up,
         (first.rows // (16 * plan.up.m_tiles), tokens * top_k, 1),
         plan.up.split_k,
-        (x, *up[:3], ids, before, inner, layer.experts, top_k, x.stride(0) // 8),
+        (x, *up[:3], slots, ids, before, *of_up, inner, layer.experts, top_k, x.stride(0) // 8),
         (first.rows, layer.hidden, first.spec, plan.up),
+        ("b",),
     )
     down_and_combine = Launch(
         gemv.direct_down,
         (second.rows // (16 * plan.down.m_tiles), tokens, 1),
         plan.down.split_k << (top_k - 1).bit_length(),
-        (inner, *down[:3], ids, after, out, layer.experts, top_k, layer.hidden),
+        (inner, *down[:3], slots, ids, after, *of_down, out, layer.experts, top_k, layer.hidden),
         (second.rows, second.columns, second.spec, plan.down),
+        ("b",),
         last=True,
     )
-    return Schedule([gate_up, down_and_combine], inner)
+    return Schedule([*ahead_of_up, gate_up, *ahead_of_down, down_and_combine], inner)
+
+
+def _adapt(
+    call: Call, rows: torch.Tensor, gemm: Gemm, update: LowRank | None, weights: torch.Tensor | None
+) -> tuple[list[Launch], tuple[torch.Tensor | None, ...], Gemm]:
+    """What a GEMM's update needs ahead of it, its t and its B, and the GEMM that applies those."""
+    if update is None:
+        return [], (None, None), gemm
+    thin = rows.new_empty((call.ids.numel(), update.a.shape[1]), dtype=torch.float32)
+    gemm = gemm._replace(spec=replace(gemm.spec, update=Factor.of(update.b.mT, update.interleaved)))
+    return [shrink_launch(rows, update, call.ids, weights, thin, rows is call.x)], (thin, update.b), gemm
 
 
 def _sorted(gpu: Gpu, call: Call, plan: Sorted) -> Schedule:
@@ -107,7 +125,7 @@ def _sorted(gpu: Gpu, call: Call, plan: Sorted) -> Schedule:
             rounding, given = _quantize_to_fp8(given, order.pair_to_row)
             launches.append(rounding)
         outputs.append(call.x.new_empty((call.ids.numel(), gemm.rows // gemm.spec.matrices), dtype=torch.bfloat16))
-        launches.append(gemm_launch(gpu, gemm, packed, given, order.tiles, outputs[-1], plan))
+        launches.append(gemm_launch(gpu, gemm, packed, given, order.tiles, outputs[-1], plan, call.slots))
         given = Input(outputs[-1])
     launches.append(_combine(call, given.rows, order.pair_to_row))
     return Schedule(launches, outputs[0], order.pair_to_row, staged)

@@ -85,9 +85,9 @@ def _list_tiles(
         narrow_units = gl.maximum(units // gl.maximum(count, 1), 1)
         wide = units - narrow_units * count  # tiles of one unit more
         # One scan serves all widths: a 13-bit field for each, the narrowest lowest. 65,536 pairs of 4096 experts make
-        # under 2^13 tiles, and under 2^11 of the widest.
-        gl.static_assert(TILING.width <= 5 * TILING.unit)
-        field = (13 * narrow_units - 13).to(gl.int64)
+        # under 2^13 tiles, and under 2^11 of the widest. Of six widths the first two share, and never have `wide` ones.
+        gl.static_assert(TILING.width <= 6 * TILING.unit)
+        field = (13 * gl.maximum(narrow_units - (2 if TILING.width > 5 * TILING.unit else 1), 0)).to(gl.int64)
         fields = (count - wide + (wide << 13)).to(gl.int64) << field
         acc = gl.sum(fields, 0)
         index = (_before(fields) + (acc >> 13) + (acc >> 26) + (acc >> 39) + (acc >> 52) >> field).to(gl.int32)

@@ -47,15 +47,19 @@ def dequantize_kernel(
         scale = tl.maximum(byte << 23, 1 << 22).to(tl.float32, bitcast=True)
     else:
         scale = _small_float(byte, 3, 7 if W.block_scaled else 29)
-    values = _small_float(size, 1, 1) * (1 - (sign & 1) * 2) * (scale * tl.load(factors + expert * W.matrices + matrix))
+    if factors is not None:
+        scale *= tl.load(factors + expert * W.matrices + matrix)
+    values = _small_float(size, 1, 1) * (1 - (sign & 1) * 2) * scale
     out += ((expert * W.matrices + matrix) * W.rows + row) * W.columns + word * 8 + code
     tl.store(out, values, live & (row < W.rows))
 
 
-def schedule(gpu: Gpu, out: torch.Tensor, spec: WeightSpec, packed: Packed) -> list[Launch]:
+def schedule(gpu: Gpu, out: torch.Tensor, spec: WeightSpec, packed: Packed, scaled: bool = True) -> list[Launch]:
+    """Unless they are `scaled`, the weights lack their matrix's factor."""
     padded = block_scaled.padded if spec.block_scaled else records.padded
     rows, columns = spec.matrices * padded(spec.rows), padded(spec.columns)
-    grid, arguments = (len(out) * rows // 32, -(-spec.columns // 256), 1), (packed.weights, packed.factors, out)
+    grid = len(out) * rows // 32, -(-spec.columns // 256), 1
+    arguments = packed.weights, packed.factors if scaled else None, out
     return [Launch(dequantize_kernel, grid, 8, arguments, (rows, columns, spec), ("factors",), last=True)]
 
 

@@ -11,7 +11,7 @@ import os
 import re
 import subprocess
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -29,7 +29,9 @@ from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITCallable
 
 from nibblemoe.kernels.gpu.runtime.pdl import Pdl
+from nibblemoe.kernels.gpu.runtime.recording import Recording
 from nibblemoe.kernels.tuning.device import Gpu, gpu_of
+from nibblemoe.kernels.tuning.planner import is_overridden
 
 _POINTERS = {
     torch.bfloat16: "*bf16",
@@ -41,7 +43,8 @@ _POINTERS = {
     torch.int64: "*i64",
 }
 _TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
-_UNALIGNED = ("ids", "routing_weights")  # in any kernel
+_MOST_RECORDINGS = 4096
+_UNALIGNED = ("ids", "routing_weights", "slots")  # in any kernel
 # Triton 3.6 imports every launcher under one name, so that threads which load them at once may get each other's.
 _LOADING = threading.Lock()
 
@@ -60,11 +63,13 @@ class Launch(NamedTuple):
     unaligned: tuple[str, ...] = ()
     stages: int = 3  # of the loops that Triton pipelines
     last: bool = False  # as in `Pdl`. A caller that follows this launch with another of ours can clear it
+    registers: int | None = None  # the most for a thread
 
     def variant(self) -> tuple[Any, ...]:
         """Equal for launches that share a binary."""
         types = [getattr(argument, "dtype", argument is None) for argument in self.arguments]
-        return id(self.kernel), self.warps, self.constants, self.unaligned, self.stages, self.last, *types
+        options = self.warps, self.unaligned, self.stages, self.last, self.registers
+        return id(self.kernel), self.constants, *options, *types
 
 
 _Change = Callable[[list[Launch]], list[Launch]]
@@ -124,6 +129,7 @@ def _compile(launch: Launch, gpu: Gpu, **options: Any) -> Any:
         "num_stages": launch.stages,
         "enable_fp_fusion": True,
         "launch_pdl": gpu.pdl,
+        "maxnreg": launch.registers,
     }
     target = GPUTarget("cuda", gpu.arch, 32)
     binary = triton.compile(source, target, options)
@@ -148,6 +154,7 @@ class Launcher:
         self._pdl = Pdl(self.gpu.pdl, False), Pdl(self.gpu.pdl, True)
         self._current_stream = driver.active.get_current_stream
         self.binaries: dict[tuple[Any, ...], Any] = {}
+        self.recordings: dict[tuple[Any, ...], Recording] = {}
 
     def prepare(self, launches: Iterable[Launch]) -> None:
         """Compile what is missing, side by side: the compiler and ptxas run outside the interpreter's lock."""
@@ -172,6 +179,27 @@ class Launcher:
             launches = change(launches)
         self._run(launches)
 
+    def repeat(
+        self, kind: tuple[Any, ...], given: Sequence[torch.Tensor | None], schedule: Callable[[], list[Launch]]
+    ) -> None:
+        """`run(schedule())`, for launches that differ only in the addresses of `given` among calls of one `kind`."""
+        if _changes.get() or is_overridden() or self.index != torch.cuda.current_device():
+            return self.run(schedule())
+        if (recording := self.recordings.get(kind)) is None:
+            if len(self.recordings) >= _MOST_RECORDINGS:
+                self.recordings.clear()
+            recording = self.recordings[kind] = self._record(given, schedule())
+        recording.run(given, self._current_stream(self.index))
+
+    def _record(self, given: Sequence[torch.Tensor | None], launches: list[Launch]) -> Recording:
+        self.prepare(launches)
+        return Recording(
+            given, [(self.binaries[each.variant()], each.grid, self._arguments(each)) for each in launches]
+        )
+
+    def _arguments(self, launch: Launch) -> tuple[Any, ...]:
+        return *launch.arguments, *launch.constants, self._pdl[launch.last]
+
     def _run(self, launches: list[Launch]) -> None:
         if self.index != torch.cuda.current_device():
             with torch.cuda.device(self.index):
@@ -182,7 +210,7 @@ class Launcher:
             return self._run(launches)
         stream = self._current_stream(self.index)
         for binary, launch in zip(binaries, launches, strict=True):
-            binary[launch.grid](*launch.arguments, *launch.constants, self._pdl[launch.last], stream=stream)
+            binary[launch.grid](*self._arguments(launch), stream=stream)
 
 
 launcher = cache(Launcher)

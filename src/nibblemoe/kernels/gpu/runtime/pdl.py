@@ -21,5 +21,11 @@ class Pdl:
 def wait(PDL: tl.constexpr) -> None:
     if PDL.enabled:
         tl.inline_asm_elementwise("griddepcontrol.wait; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
-        if not PDL.last:
-            tl.inline_asm_elementwise("griddepcontrol.launch_dependents; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
+        release(PDL)
+
+
+@triton.jit
+def release(PDL: tl.constexpr) -> None:
+    """A kernel that calls this before `wait` must know what its successor reads early."""
+    if PDL.enabled and not PDL.last:
+        tl.inline_asm_elementwise("griddepcontrol.launch_dependents; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)

@@ -1,0 +1,1 @@
+"""Low-rank updates, and the backward pass through frozen weights."""
