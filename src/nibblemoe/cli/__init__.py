@@ -7,17 +7,20 @@ import sys
 from collections.abc import Sequence
 from typing import Annotated, NoReturn
 
+import torch
 import typer
 
 from nibblemoe import __version__
-from nibblemoe.cli import bench, chat, evaluate, generate, inspect, quantize, run, serve
+from nibblemoe.cli import bench, chat, evaluate, generate, inspect, quantize, run, serve, tune
 
 TRACEBACK_VARIABLE = "NIBBLEMOE_TRACEBACK"
 # What the library raises for a bad argument or file, an unfit device, or too little memory.
 _REFUSALS = (ValueError, OSError, RuntimeError, MemoryError, ImportError)
+_LESS_MEMORY = "Try a shorter text or batch; for a whole model, also --experts-device cpu or a smaller --expert-cache"
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(bench.bench)
+app.command()(tune.tune)
 app.command()(inspect.inspect)
 app.command()(quantize.quantize)
 app.command()(generate.generate)
@@ -66,6 +69,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             _fail(format_message(), getattr(error, "exit_code", 2))
         if not isinstance(error, _REFUSALS) or os.environ.get(TRACEBACK_VARIABLE):
             raise
+        if isinstance(error, torch.OutOfMemoryError):
+            _fail(f"{str(error).partition('. Of the allocated')[0]}. {_LESS_MEMORY}", 1)
         _fail(str(error) or type(error).__name__, 1)
     sys.exit(status or 0)
 

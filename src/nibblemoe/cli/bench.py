@@ -1,22 +1,21 @@
 """`nibblemoe bench`: run one layer, check it against the reference, and print its speed."""
 
-from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import typer
 
 from nibblemoe import __version__
 from nibblemoe.cli import bench_output
-from nibblemoe.cli.bench_subject import check_memory, checkpoint_subject, random_subject
+from nibblemoe.cli.bench_subject import check_memory, checkpoint_subject, named_shape, numbers, random_subject, refuse
 from nibblemoe.cli.options import DEVICE_HELP, DTYPES, choice, chosen_device, chosen_dtype, device_name, option
 from nibblemoe.formats.activation import ACTIVATIONS
 from nibblemoe.formats.spec import FORMATS
 from nibblemoe.layers.checks import PRECISIONS
 from nibblemoe.measure.inputs import ROUTINGS, check_routing
 from nibblemoe.measure.layer import LayerBench
-from nibblemoe.measure.shapes import SHAPES, Shape
+from nibblemoe.measure.shapes import SHAPES
 
 DEFAULT_SHAPES = {"cuda": "qwen3.5-35b", "cpu": "granite-3.1-1b"}
 DEFAULT_TOKENS = {"cuda": [1, 16, 256, 4096], "cpu": [1, 16, 256]}
@@ -62,7 +61,7 @@ def bench(
       nibblemoe bench ibm-granite/granite-3.1-1b-a400m-instruct --layer 12
     """
     where = chosen_device(device)
-    counts = [count for text in tokens or () for count in _numbers(text, "--tokens")] or DEFAULT_TOKENS[where.type]
+    counts = [count for text in tokens or () for count in numbers(text, "--tokens")] or DEFAULT_TOKENS[where.type]
     dtype = chosen_dtype(dtype, where)
     routing = choice(routing, ROUTINGS, "--routing")
     format = None if format is None else choice(format, FORMATS, "--format")
@@ -72,12 +71,12 @@ def bench(
         bench_output.check_plot(plot)
 
     if checkpoint is None:
-        _refuse("needs a CHECKPOINT", layer=layer, revision=revision)
+        refuse("needs a CHECKPOINT", layer=layer, revision=revision)
         changes = {"top_k": top_k, "format": format, "activation": activation, "biases": biases, "gated": gate}
-        name, sizes = _shape(DEFAULT_SHAPES[where.type] if shape is None else shape, changes)
+        name, sizes = named_shape(DEFAULT_SHAPES[where.type] if shape is None else shape, changes)
         subject = random_subject(name, sizes, where, seed, **options)
     else:
-        _refuse("is decided by the checkpoint", shape=shape, activation=activation, biases=biases, gate=gate)
+        refuse("is decided by the checkpoint", shape=shape, activation=activation, biases=biases, gate=gate)
         subject = checkpoint_subject(checkpoint, layer, where, revision=revision, format=format, top_k=top_k, **options)
     check_routing(subject.shape, routing)
     floats = 4 * subject.shape.hidden + subject.shape.experts  # input, two outputs, their difference, router scores
@@ -120,27 +119,3 @@ def _conclude(outcome: bench_output.Outcome, as_json: bool, plot: Path | None) -
         raise typer.Exit(1)
     if not as_json:
         typer.echo(f"\nEvery token agrees with the float32 reference to within {outcome.tolerance:g}.")
-
-
-def _numbers(text: str, option: str) -> list[int]:
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and 0 < int(part) < 2**31 for part in parts):
-        raise typer.BadParameter(f"expected positive whole numbers between commas, got {text!r}", param_hint=option)
-    return [int(part) for part in parts]
-
-
-def _refuse(reason: str, **options: object) -> None:
-    for name, value in options.items():
-        if value is not None:
-            raise typer.BadParameter(f"this option {reason}", param_hint=f"--{name}")
-
-
-def _shape(text: str, changes: dict[str, Any]) -> tuple[str, Shape]:
-    changes = {name: value for name, value in changes.items() if value is not None}
-    if text.lower() in SHAPES:
-        return f"{text.lower()}, random weights", replace(SHAPES[text.lower()], **changes)
-    if text.count(",") != 3:
-        message = f"{text!r} is neither HIDDEN,INNER,EXPERTS,TOP_K nor one of {', '.join(SHAPES)}"
-        raise typer.BadParameter(message, param_hint="--shape")
-    sizes: dict[str, Any] = dict(zip(("hidden", "inner", "experts", "top_k"), _numbers(text, "--shape"), strict=True))
-    return "random weights", Shape(**(sizes | changes))

@@ -1,10 +1,11 @@
-"""The layer that `nibblemoe bench` runs: random weights of some shape, or one layer of a checkpoint."""
+"""The layer that `bench` and `tune` run: random weights of some shape, or one layer of a checkpoint."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import typer
 
 from nibblemoe.checkpoint import load_experts
 from nibblemoe.checkpoint.io import open_source, open_tensors
@@ -14,7 +15,7 @@ from nibblemoe.checkpoint.models.names import names_by_layer
 from nibblemoe.checkpoint.schemes import UNQUANTIZED, Fp8Scheme, Scheme
 from nibblemoe.layers.experts import Fp4Experts
 from nibblemoe.measure.inputs import random_weights
-from nibblemoe.measure.shapes import Shape
+from nibblemoe.measure.shapes import SHAPES, Shape
 
 
 @dataclass(frozen=True)
@@ -85,3 +86,27 @@ def check_memory(size: int, device: torch.device, what: str) -> None:
         return  # Windows refuses the allocation itself
     if size > memory:
         raise ValueError(f"{what} need {size / 1e9:.1f} GB, and {device} has {memory / 1e9:.1f} GB")
+
+
+def numbers(text: str, option: str) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and 0 < int(part) < 2**31 for part in parts):
+        raise typer.BadParameter(f"expected positive whole numbers between commas, got {text!r}", param_hint=option)
+    return [int(part) for part in parts]
+
+
+def refuse(reason: str, **options: object) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise typer.BadParameter(f"this option {reason}", param_hint=f"--{name}")
+
+
+def named_shape(text: str, changes: dict[str, Any]) -> tuple[str, Shape]:
+    changes = {name: value for name, value in changes.items() if value is not None}
+    if text.lower() in SHAPES:
+        return f"{text.lower()}, random weights", replace(SHAPES[text.lower()], **changes)
+    if text.count(",") != 3:
+        message = f"{text!r} is neither HIDDEN,INNER,EXPERTS,TOP_K nor one of {', '.join(SHAPES)}"
+        raise typer.BadParameter(message, param_hint="--shape")
+    sizes: dict[str, Any] = dict(zip(("hidden", "inner", "experts", "top_k"), numbers(text, "--shape"), strict=True))
+    return "random weights", Shape(**(sizes | changes))
