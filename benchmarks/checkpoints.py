@@ -23,6 +23,7 @@ def _qwen3(layers: int, experts: int, hidden: int, inner: int, **rest: Any) -> d
 
 CONFIGS: dict[str, dict[str, Any]] = {
     "qwen3-30b": _qwen3(48, 128, 2048, 768, head_dim=128),  # four tensors for each matrix
+    "granite-routing": _qwen3(24, 32, 2048, 768, head_dim=128, vocab_size=1024),  # Granite's layers and experts
     "qwen3.5-35b": {"model_type": "qwen3_5_moe_text", "num_hidden_layers": 40, "quantization_config": _MODELOPT},
     "gpt-oss-120b": {
         "model_type": "gpt_oss",

@@ -1,7 +1,8 @@
 """The method that takes the place of vLLM's own for one layer of routed experts.
 
 vLLM's method still creates the parameters and vLLM's loader fills them, so names, shards and expert placement are all
-vLLM's. They are then packed into an `Fp4Experts` and freed. Routing, shared experts and collectives stay with vLLM.
+vLLM's. They are then packed into an `Fp4Experts` and freed. Shared experts, collectives and any but the
+plainest routing stay with vLLM.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from vllm.utils.math_utils import round_up
 
 from nibblemoe.checkpoint import schemes
 from nibblemoe.checkpoint.errors import blaming
-from nibblemoe.integrations.vllm import settings, support, weights
+from nibblemoe.integrations.vllm import routing, settings, support, weights
 from nibblemoe.integrations.vllm.local import LocalExperts
 from nibblemoe.layers import Fp4Experts
 
@@ -38,6 +39,7 @@ class NibblemoeMethod(FusedMoEMethodBase):
         support.check_supported(layer, stock, get_current_vllm_config())
         self.stock = stock
         self.scheme = scheme
+        self._routes = routing.is_plain(layer, get_current_vllm_config())
         self.weight_dtype = getattr(stock, "weight_dtype", "")  # gpt-oss's loader reads it
 
     def maybe_roundup_sizes(
@@ -81,6 +83,16 @@ class NibblemoeMethod(FusedMoEMethodBase):
     ) -> torch.Tensor:
         """This rank's part of the routed sum. The caller runs the shared experts, and adds up the ranks."""
         return layer.nibblemoe(x, topk_ids, topk_weights)
+
+    @property
+    def is_monolithic(self) -> bool:
+        """vLLM's word for a method that takes the router's logits."""
+        return self._routes
+
+    def apply_monolithic(
+        self, layer: RoutedExperts, x: torch.Tensor, router_logits: torch.Tensor, input_ids: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        return layer.nibblemoe(x, *routing.route(router_logits, self.moe.experts_per_token))
 
     def _loaded(self, layer: RoutedExperts) -> weights.LoadedWeights:
         interleaved = self.moe.activation.value == "swigluoai"

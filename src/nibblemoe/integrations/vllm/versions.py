@@ -18,6 +18,7 @@ _MOE = "vllm.model_executor.layers.fused_moe"
 _SIGNATURES = {
     "FusedMoEMethodBase.__init__": "moe",
     "FusedMoEMethodBase.apply": "layer x topk_weights topk_ids shared_experts shared_experts_input",
+    "FusedMoEMethodBase.apply_monolithic": "layer x router_logits input_ids",
     "FusedMoEMethodBase.get_fused_moe_quant_config": "layer",
     "FusedMoEMethodBase.maybe_roundup_sizes": (
         "hidden_size intermediate_size_per_partition act_dtype moe_parallel_config"

@@ -141,6 +141,7 @@ def fill(config, runner, tensors):
 @torch.inference_mode()
 def routed_sum(runner, x, ids, weights):
     """What this rank's experts give, in x's dtype, before vLLM adds anything to it."""
+    runner.routed_experts.quant_method._routes = False
     return runner.routed_experts.forward_modular(x, weights, ids.int())
 
 
@@ -149,6 +150,7 @@ def forward(config, runner, x, ids, weights):
     """vLLM's whole layer on a given routing: shared experts, scaling, and the sum over ranks."""
     routing = weights / runner.routed_scaling_factor, ids
     runner.router = CustomRoutingRouter(ids.shape[1], runner.moe_config.num_experts, lambda **_: routing)
+    runner.routed_experts.quant_method._routes = False  # as if it had been built with that router
     x = x.to(config.model_config.dtype)
     ranks = config.parallel_config
     parts = x.tensor_split(ranks.data_parallel_size)  # each data-parallel rank brings its own tokens

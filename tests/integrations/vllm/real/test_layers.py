@@ -186,3 +186,34 @@ def test_a_nan_scale_is_named(one_rank, tmp_path):
     case.tensors["3.up_proj.weight_scale"].view(torch.uint8)[5, 1] = 0x7F
     with pytest.raises(nm.CheckpointError, match=r"layers\.9\.mlp\.experts: up\.scales of expert 3: .* NaN"):
         case.run()
+
+
+@torch.inference_mode()
+def test_plain_routing_is_ours_and_skips_padding(one_rank, tmp_path):
+    case = Case(tmp_path)
+    x, logits = case.call[0].bfloat16(), torch.randn(33, SMALL.experts, generator=torch.Generator().manual_seed(0))
+    with engine.worker(case.folder) as config:
+        runner = engine.build(config, case.tensors, **case.layer)
+        assert runner.is_monolithic
+        with engine.set_forward_context(None, config, len(x), is_padding=torch.arange(40) >= 30):
+            out = runner(x, logits)
+    values, ids = logits.topk(SMALL.top_k)
+    ids[30:] = -1
+    assert worst_row_error(out, nm.reference.fp4_experts(x, ids, values.softmax(1), **case.given)) < 1e-2
+
+
+@pytest.mark.parametrize(
+    "router",
+    [
+        {"renormalize": False},
+        {"scoring_func": "sigmoid"},
+        {"routed_scaling_factor": 2.5},
+        {"e_score_correction_bias": torch.zeros(SMALL.experts)},
+        {"custom_routing_function": print},
+        {"use_grouped_topk": True, "num_expert_group": 1, "topk_group": 1},
+    ],
+)
+def test_any_other_routing_is_vllms(router, one_rank, tmp_path):
+    case = Case(tmp_path)
+    with engine.worker(case.folder) as config:
+        assert not engine.build(config, **case.layer, **router).is_monolithic
