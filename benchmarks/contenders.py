@@ -16,15 +16,19 @@ OURS: dict[str, dict[str, Any]] = {
     "nibblemoe": {},
     "w4a8": {"precision": "w4a8"},
     "invariant": {"batch_invariant": True},
+    "portable": {"portable": True},
 }
 PEERS = {  # module and class, imported on use so that one broken peer costs only its own cells
     "marlin": ("marlin", "Marlin"),
     "humming": ("humming", "HummingIndexed"),
     "humming-grouped": ("humming", "HummingGrouped"),
     "triton_kernels": ("triton_kernels", "TritonKernels"),
+    "flashinfer": ("flashinfer", "FlashInfer"),
+    "flashinfer-fp8": ("flashinfer", "FlashInferFp8"),
     "bf16": ("grouped_mm", "GroupedMm"),
 }
 PEER_TOLERANCE = 1.5e-2  # they round gate, up and each expert's output to bfloat16
+FP8_PEER_TOLERANCE = 0.1  # from the w4a16 result, where ours is 7 to 8% off
 
 
 class Contender(Protocol):
@@ -51,4 +55,4 @@ def precision(name: str) -> str:
 
 
 def tolerance(name: str) -> float:
-    return TOLERANCE if name in OURS else PEER_TOLERANCE
+    return TOLERANCE if name in OURS else FP8_PEER_TOLERANCE if name.endswith("fp8") else PEER_TOLERANCE

@@ -14,7 +14,8 @@ _SHARES = {
     f"{name}/{RANKS}": replace(shapes.SHAPES[name], experts=shapes.SHAPES[name].experts // RANKS)
     for name in ("qwen3.5-35b", "qwen3-30b")
 }
-SHAPES = shapes.SHAPES | _SHARES
+SHAPES = shapes.SHAPES | _SHARES | {"deepseek-v4-pro-mxfp4": replace(shapes.SHAPES["deepseek-v4-pro"], format="mxfp4")}
+PREFILL_IN_MXFP4 = ("gpt-oss-120b", "deepseek-v4-pro-mxfp4"), (1024, 4096, 8192)
 FP4_PEERS = ("marlin", "humming")
 
 
@@ -28,6 +29,7 @@ class Suite:
     beside: tuple[str, ...] = ()  # timed and shown, but not in the speed-up
     routing: str = "uniform"
     eager: bool = False
+    fewest_pairs: int = 0  # an expert, on average. Token counts that give no more are left out
 
 
 SUITES = {
@@ -50,6 +52,25 @@ SUITES = {
     "w4a8-small": Suite(
         "FP8 activations beside our w4a16", tokens=STANDARD_TOKENS[:-2], subject="w4a8", rivals=("nibblemoe",)
     ),
+    "portable": Suite(
+        "The kernel for other GPUs, above 10 pairs an expert",
+        tokens=(256, 1024, 4096, 8192),
+        subject="portable",
+        rivals=("marlin",),
+        beside=("nibblemoe",),
+        fewest_pairs=10,
+    ),
+    "portable-other": Suite(
+        "The same on other shapes",
+        ("mixtral-8x7b", "glm-4.5-air", "qwen3-next-80b"),
+        (48, 200, 700, 3000),
+        "portable",
+        ("marlin",),
+        ("nibblemoe",),
+        fewest_pairs=10,
+    ),
+    "flashinfer": Suite("Prefill in MXFP4, over FlashInfer", *PREFILL_IN_MXFP4, rivals=("flashinfer",)),
+    "flashinfer-fp8": Suite("The same with FP8 activations", *PREFILL_IN_MXFP4, "w4a8", ("flashinfer-fp8",)),
     "invariant": Suite("The cost of batch invariance", subject="invariant", rivals=("nibblemoe",)),
     "eager": Suite("One eager call, host time included", tokens=(1,), rivals=("marlin",), eager=True),
 }
@@ -75,4 +96,5 @@ def plan(
         for shape in suite.shapes
         if only_shapes is None or shape in only_shapes
         for count in tokens or suite.tokens
+        if count * SHAPES[shape].top_k > suite.fewest_pairs * SHAPES[shape].experts
     ]

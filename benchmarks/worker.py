@@ -15,7 +15,7 @@ import torch
 
 import nibblemoe
 from benchmarks import contenders, results, timers
-from benchmarks.peers import WHEELS
+from benchmarks.peers import FLASHINFER, WHEELS
 from benchmarks.suites import SHAPES
 from nibblemoe.measure import timing
 from nibblemoe.measure.error import layer_error, worst_row_error
@@ -89,7 +89,11 @@ class ShapeBench:
 def machine() -> dict:
     versions = {"nibblemoe": nibblemoe.__version__, "torch": torch.__version__, "triton": metadata.version("triton")}
     ceilings = asdict(timing.measure_ceilings(DEVICE)) | {"sustained_teraflops": timers.sustained_teraflops(DEVICE)}
-    return {"card": torch.cuda.get_device_name(DEVICE), **ceilings, "versions": versions | WHEELS}
+    return {
+        "card": torch.cuda.get_device_name(DEVICE),
+        **ceilings,
+        "versions": versions | WHEELS | {"flashinfer": FLASHINFER},
+    }
 
 
 def earlier_result(rows: list[dict], row: dict, name: str) -> dict | None:

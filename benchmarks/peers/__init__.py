@@ -12,6 +12,7 @@ from pathlib import Path
 WHEELS = {"vllm": "0.33.0", "humming-kernels": "0.1.19"}
 FOLDER = Path(os.environ.get("NIBBLEMOE_PEERS") or Path(__file__).parents[2] / ".peers").absolute()
 VLLM_LIBRARY = "_moe_C_stable_libtorch.abi3.so"
+FLASHINFER, FLASHINFER_LIBRARY = "0.7.8.post1", "flashinfer_moe.so"
 
 
 def require(name: str) -> Path:
