@@ -9,10 +9,10 @@ from torch.nn import functional
 import nibblemoe as nm
 from benchmarks.train.timer import seconds
 from nibblemoe.checkpoint.adapter.experts import Stacking
+from nibblemoe.kernels.spec import LowRank
 from nibblemoe.layers.adapted import run_adapted
 from nibblemoe.measure.inputs import random_weights
 from nibblemoe.measure.shapes import SHAPES, Shape
-from nibblemoe.ops.lora import LowRank
 
 RANK, TOLERANCE = 16, 2e-2  # of each whole gradient; both sides round to bfloat16 about ten times
 

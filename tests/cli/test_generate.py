@@ -85,6 +85,24 @@ def test_on_a_gpu(capsys, tiny, options):
     got = outcome(capsys, tiny.quantized, "w1 w2", "--device", "cuda", "--dtype", "fp16", *options)
     assert got["text"].split()[:3] == continuation(tiny, "user w1 w2 assistant").split()[:3]
     assert got["peak_gpu_bytes"] > 0
+    assert got["expert_cache_hit_rate"] == (1 if options else None)
+
+
+def test_a_model_that_is_too_large_names_the_flags_that_would_fit(capsys, tiny, monkeypatch):
+    def load_model(*arguments, **keywords):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    memory = json.loads(run(capsys, "inspect", str(tiny.quantized), "--json")[1])["memory"]
+    monkeypatch.setattr("nibblemoe.cli.models.load_model", load_model)
+    for share, advice in (
+        (1.01, "; --experts-device cpu needs "),
+        (0.6, "; --experts-device cpu with --dense fp8 may fit; "),
+        (0.3, "; --experts-device cpu with --dense nvfp4 may fit; "),
+        (0.1, " are free; --device cpu needs "),
+    ):
+        monkeypatch.setattr("nibblemoe.cli.fit.free_bytes", lambda _, n=int(share * memory["offloaded_on_gpu"]): n)
+        status, out, err = generate(capsys, tiny.quantized, "w1")
+        assert (status, out, err.count("\n"), advice in err) == (1, "", 1, True), err
 
 
 def test_a_model_without_a_tokenizer_can_borrow_one(capsys, tiny):
@@ -104,6 +122,8 @@ def test_a_model_without_a_tokenizer_can_borrow_one(capsys, tiny):
         (["w1", "--raw", "--system", "w2"], "--system"),
         (["w1", "--precision", "w2a2"], "--precision"),
         (["w1", "--experts-device", "disk"], "--experts-device"),
+        (["w1", "--experts-device", "cpu", "--expert-cache", "8"], "--expert-cache"),
+        (["w1", "--device", "cpu", "--expert-cache", "8GiB"], "needs a GPU and --experts-device cpu"),
         (["w1", "--format", "mxfp4"], "--format"),
         (["w1", "--dense", "int4"], "--dense"),
         (["w1", "--temperature", "1", "--top-p", "0"], "top_p"),

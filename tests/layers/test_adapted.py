@@ -1,15 +1,17 @@
 """Experts with low-rank updates, against autograd through weights that have the updates added."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import nibblemoe as nm
 from nibblemoe.generation import graph
+from nibblemoe.kernels.spec import LowRank
 from nibblemoe.layers.adapted import run_adapted
 from nibblemoe.measure.error import worst_row_error
 from nibblemoe.measure.shapes import Shape
-from nibblemoe.ops.lora import LowRank
-from tests.builders import arguments, gradients, on, poisoned, same_bits
+from tests.builders import arguments, batch, gradients, on, poisoned, run, same_bits
 from tests.layers.test_backward import SHAPE, TOLERANCES, padded_batch
 from tests.layers.test_unpacked import build
 from tests.ops.views import randn
@@ -53,6 +55,43 @@ def test_output_and_gradients(device):
     stacks = torch.cat([given["gate"].dequantize(), given["up"].dequantize()], 1), given["down"].dequantize()
     call = padded_batch(shape, 20, device, torch.bfloat16 if device == "cuda" else torch.float32)
     check(nm.Fp4Experts(**given), *stacks, *call, *(each.to(device) for each in factors(shape, 3)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("hidden", "inner", "rank"), [(208, 80, 20), (2304, 256, 70)])
+def test_tiles_of_every_size(hidden, inner, rank):
+    shape = Shape(hidden, inner, 5, 2)
+    given = on("cuda", arguments(shape))
+    stacks = torch.cat([given["gate"].dequantize(), given["up"].dequantize()], 1), given["down"].dequantize()
+    own = (each.cuda() / 2 for each in factors(shape, rank))
+    check(nm.Fp4Experts(**given), *stacks, *padded_batch(shape, 500, "cuda", torch.bfloat16), *own)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gemms", [["up"], ["down"], ["up", "down"]])
+@pytest.mark.parametrize(
+    ("shape", "rank", "options"),
+    [
+        (Shape(2304, 256, 6, 3), 16, {}),
+        (Shape(96, 160, 6, 2, "mxfp4", "swiglu_oai", biases=True), 3, {}),
+        (Shape(208, 80, 6, 2, activation="relu2", gated=False), 70, {"weight_on_input": True}),
+    ],
+)
+def test_a_step_against_the_stages_on_the_cpu(shape, rank, options, gemms):
+    given, (a, b, *down) = arguments(shape), (each.bfloat16() / 2 for each in factors(shape, rank))
+    updates = {"up": LowRank(a, b[:, : shape.inner * (1 + shape.gated)], 0.25, shape.biases), "down": LowRank(*down, 1)}
+
+    def result(device, dtype, x, *rest):
+        moved = [
+            (gemm, LowRank(*(each.to(device, dtype) for each in updates[gemm][:2]), *updates[gemm][2:]))
+            for gemm in gemms
+        ]
+        layer = partial(run_adapted, nm.Fp4Experts(**on(device, given), **options), moved)
+        return run(layer, x.to(device, dtype), *(each.to(device) for each in rest)).cpu()
+
+    for tokens in 1, 11:
+        call = padded_batch(shape, tokens, "cpu", torch.bfloat16) if tokens > 1 else batch(shape, 1)
+        assert worst_row_error(result("cuda", torch.bfloat16, *call), result("cpu", torch.float32, *call)) < 8e-3
 
 
 def test_fp8_experts_take_updates_and_stay_out_of_graphs():

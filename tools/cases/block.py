@@ -40,6 +40,8 @@ def _routers(gpu: Gpu, everything: bool) -> Iterator[Launch]:
     yield from routing.schedule(gpu, _meta(4, 256), _meta(256), None, *out, "sigmoid", True, 8, 4, 2.5)
     if everything:
         yield from routing.schedule(gpu, _meta(4, 128), None, None, *out, "softmax", False, 1, 1, 1.0)
+        padding = _meta(4, dtype=torch.uint8)
+        yield from routing.schedule(gpu, _meta(4, 128), None, None, *out, "softmax", True, 1, 1, 1.0, padding)
         yield from routing.schedule(gpu, _meta(4, 384), _meta(384), None, *out, "sqrt_softplus", True, 1, 1, 1.0)
         most = _meta(4, 64, dtype=torch.int32), _meta(4, 64)
         yield from routing.schedule(gpu, _meta(4, 4096), _meta(4096), None, *most, "sigmoid", True, 1, 1, 1.0)

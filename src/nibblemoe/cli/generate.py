@@ -16,6 +16,7 @@ from nibblemoe.cli.prompt_file import answer_lines, read_lines
 from nibblemoe.cli.text import opened
 from nibblemoe.generation.answer import Answer
 from nibblemoe.generation.prompts import stop_tokens, utf8
+from nibblemoe.integrations.transformers.offload import cache_counts, hit_rate
 from nibblemoe.measure.memory import peak_gpu_bytes, peak_host_bytes
 
 
@@ -31,6 +32,7 @@ class Outcome:
     tokens_per_second: float | None  # after the first, which also waits for the prompt and any compilation
     peak_host_bytes: int | None
     peak_gpu_bytes: int | None
+    expert_cache_hit_rate: float | None  # after the first token: the share of chosen experts that were on the GPU
 
 
 @grouped
@@ -86,11 +88,12 @@ def generate(
     longest = max(lines, key=lambda line: len(line.prompt))
     room_after(longest.prompt, f"line {longest.number}")
     model, start, tokens = subject.load(options.precision), time.perf_counter(), 0
+    counts = cache_counts(model)
     for result in answer_lines(model, encoder, lines, asking, max_new_tokens, batch_size, options.compile):
         typer.echo(json.dumps(result))
         tokens += result["new_tokens"]
     speed = f"{tokens / (time.perf_counter() - start):.1f} tokens/s ({device_name(subject.device)})"
-    typer.echo(f"{tokens} tokens for {len(lines)} prompts, at {speed}", err=True)
+    typer.echo(f"{tokens} tokens for {len(lines)} prompts, at {speed}{_found(hit_rate(model, counts))}", err=True)
 
 
 def _text_of(prompt: str) -> str:
@@ -117,9 +120,11 @@ def _answer(
     answer = Answer(words, limit, stop_tokens(model.generation_config, words), asking.stop or ())
     draws = {name: getattr(asking, name) for name in ("temperature", "top_k", "top_p", "seed", "repetition_penalty")}
     stream = stream_tokens(model, prompt, max_new_tokens=limit, stop=(), compile=options.compile, **draws)
-    start, seconds = time.perf_counter(), []
+    start, seconds, counts = time.perf_counter(), [], None
     for piece in answer.read(stream):
         seconds.append(time.perf_counter() - start)
+        if len(seconds) == 1:
+            counts = cache_counts(model)
         if show:
             print(piece, end="\n" if answer.ended_by else "", flush=True)
     count = len(answer.tokens)
@@ -134,7 +139,12 @@ def _answer(
         tokens_per_second=(count - 1) / (seconds[count - 1] - seconds[0]) if count > 1 else None,
         peak_host_bytes=peak_host_bytes(),
         peak_gpu_bytes=peak_gpu_bytes(subject.device),
+        expert_cache_hit_rate=hit_rate(model, counts),
     )
+
+
+def _found(rate: float | None) -> str:
+    return "" if rate is None else f", with {rate:.0%} of the experts found on the GPU"
 
 
 def _report(outcome: Outcome) -> str:
@@ -143,6 +153,7 @@ def _report(outcome: Outcome) -> str:
         speed += f": the first in {outcome.first_token_seconds:.2f} s"
     if outcome.tokens_per_second is not None:
         speed += f", then {outcome.tokens_per_second:.1f} tokens/s"
+    speed += _found(outcome.expert_cache_hit_rate)
     peaks = {"GPU": outcome.peak_gpu_bytes, "host": outcome.peak_host_bytes}
     memory = ", ".join(f"{decimal(size)} on the {place}" for place, size in peaks.items() if size is not None)
     return f"\n{speed} ({outcome.device})" + (f"\nPeak memory: {memory}" if memory else "")

@@ -1,6 +1,8 @@
 """The models and tokenizers that the commands run. transformers is imported only once one is wanted."""
 
+import gc
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Annotated, Any
@@ -12,10 +14,12 @@ from nibblemoe.checkpoint.errors import CheckpointError, blaming, listed
 from nibblemoe.checkpoint.io import Folder, is_gguf, open_source
 from nibblemoe.checkpoint.load import DENSE_FORMATS
 from nibblemoe.checkpoint.models.config import ModelConfig
+from nibblemoe.cli.fit import what_would_fit
 from nibblemoe.cli.options import DEVICE_HELP, DTYPES, choice, chosen_device, chosen_dtype, option
 from nibblemoe.formats.spec import FORMATS
 from nibblemoe.generation.positions import max_positions
 from nibblemoe.integrations.transformers import load_model, require_transformers
+from nibblemoe.integrations.transformers.offload import AUTO, cache_size
 from nibblemoe.layers.checks import PRECISIONS
 from nibblemoe.quantization.weights import METHODS
 
@@ -35,8 +39,11 @@ class ModelOptions:
     device: Annotated[str | None, option(help=DEVICE_HELP)] = None
     adapter: Annotated[str | None, option(metavar="FOLDER", help="A LoRA adapter that PEFT has saved.")] = None
     experts_device: Annotated[
-        str | None, option(help="cpu keeps the routed experts off the GPU, and runs them there.")
+        str | None, option(help="cpu keeps the routed experts in host memory, for a model that the GPU cannot hold.")
     ] = None
+    expert_cache: Annotated[
+        str, typer.Option(metavar="SIZE", help="How much of the GPU keeps such experts: a size like 8GiB, 0 or auto.")
+    ] = "auto"
     dtype: Annotated[str, typer.Option(help="Of activations: bf16, fp16, or fp32 on the CPU.")] = "bf16"
     format: Annotated[str | None, option(help="For a 16-bit MODEL: nvfp4, the default, or mxfp4.")] = None
     method: Annotated[str, typer.Option(help="For a 16-bit MODEL or --dense: search or nearest.")] = "search"
@@ -69,6 +76,7 @@ class Subject:
         self.dtype = chosen_dtype(options.dtype, self.device)
         experts = options.experts_device
         self._experts_device = None if experts is None else chosen_device(experts, "--experts-device")
+        self._expert_cache = _cache_size(options.expert_cache, self.device.type == "cuda" and experts is not None)
         format = None if options.format is None else choice(options.format, FORMATS, "--format")
         self._method = choice(options.method, METHODS, "--method")
         self._dense = None if options.dense is None else choice(options.dense, DENSE_FORMATS, "--dense")
@@ -86,6 +94,12 @@ class Subject:
     def load(self, precision: str) -> Any:
         if self.quantize:
             typer.echo(f"Loading {self}", err=True)
+        with suppress(torch.OutOfMemoryError):  # and with it the traceback, which holds all that was loaded
+            return self._load(precision)
+        gc.collect()
+        raise MemoryError(what_would_fit(self._config, self.device, self._experts_device is not None, self._dense))
+
+    def _load(self, precision: str) -> Any:
         return load_model(
             self.options.model,
             self.device,
@@ -96,12 +110,23 @@ class Subject:
             method=self._method,
             precision=precision.lower(),
             experts_device=self._experts_device,
+            expert_cache=self._expert_cache,
             revision=self.options.revision,
         )
 
     def tokenizer(self) -> Any:
         """Its own, or the one that --tokenizer names."""
         return chosen_tokenizer(self._config.source, self.options.tokenizer, self.options.trust_remote_code)
+
+
+def _cache_size(text: str, offloading: bool) -> int | str | None:
+    try:
+        size = cache_size(text, "it")
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--expert-cache") from None
+    if size != AUTO and not offloading:
+        raise typer.BadParameter("this option needs a GPU and --experts-device cpu", param_hint="--expert-cache")
+    return size
 
 
 def chosen_tokenizer(source: Folder, other: str | None, trust_remote_code: bool) -> Any:

@@ -12,6 +12,7 @@ import torch
 
 from nibblemoe.formats.activation import Curve
 from nibblemoe.kernels.block import DeltaHeads, Dense, Fp4Dense, Heads, Norm
+from nibblemoe.layers.adapted import Updates
 from nibblemoe.layers.protocol import Experts
 
 
@@ -20,6 +21,16 @@ class Linear:
     rows: int
     call: Callable[[torch.Tensor], torch.Tensor]  # for many tokens
     stored: Dense | Fp4Dense | None  # for a GEMV, if one can read it
+    update: "Update | None" = None  # which `call` includes, and `stored` lacks
+
+
+@dataclass(frozen=True)
+class Update:
+    """An adapter's scale * b @ a, for one linear layer."""
+
+    a: Linear
+    b: torch.Tensor
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -51,6 +62,7 @@ class Routed:
     top_k: int
     rule: dict[str, Any]  # keywords of `ops.route`
     experts: Experts
+    updates: Updates = ()
 
 
 @dataclass(frozen=True)

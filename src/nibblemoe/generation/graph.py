@@ -7,12 +7,15 @@ to the next must lie in tensors that stay where they are. Both are checked befor
 import itertools
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from nibblemoe.ops.cache import noting_turns
 
 _Result = TypeVar("_Result")
 aten = torch.ops.aten
@@ -70,7 +73,7 @@ def capture(step: Callable[[], _Result], device: torch.device, scratch: Scratch 
         with torch.cuda.stream(stream):
             step()  # libraries set up a stream, and the compiler does its work, on first use
         try:
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            with noting_turns() as turns, torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 result = step()
         except RuntimeError as error:
             if "Cannot copy between CPU and CUDA" not in str(error):
@@ -78,7 +81,10 @@ def capture(step: Callable[[], _Result], device: torch.device, scratch: Scratch 
             raise NotCapturable("one of its operations copies to or from the host in every step") from error
 
     def replay() -> _Result:
-        graph.replay()
+        with ExitStack() as stack:
+            for turn in turns.values():  # at caches of experts
+                stack.enter_context(turn())
+            graph.replay()
         return result
 
     return replay

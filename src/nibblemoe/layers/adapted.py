@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
+from nibblemoe.kernels.spec import LowRank
 from nibblemoe.layers.experts import Fp4Experts
 from nibblemoe.layers.protocol import Experts
 from nibblemoe.layers.shard import Local
 from nibblemoe.layers.unpacked import UnpackedExperts
+from nibblemoe.ops.adapted import adapted_fp4_experts, is_step
 from nibblemoe.ops.experts import check_call
-from nibblemoe.ops.lora import LowRank
 
 Updates = Sequence[tuple[str, LowRank]]  # each with its GEMM, "up" or "down"
 
@@ -32,4 +33,9 @@ def run_adapted(
 ) -> torch.Tensor:
     check_call(layer.hidden_size, layer.device, x, ids, weights)
     up, down = ([update for gemm, update in updates if gemm == wanted] for wanted in ("up", "down"))
-    return adaptable(layer)._staged().run(x, ids, weights, up, down)
+    local = adaptable(layer)
+    if isinstance(local, Fp4Experts) and is_step(x, weights, up, down):
+        return adapted_fp4_experts(
+            x, ids, weights, local._up.packed, local._down.packed, local._filled_spec(), up, down
+        )
+    return local._staged().run(x, ids, weights, up, down)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -67,7 +68,8 @@ class WeightStore(nn.Module):
 
     @property
     def packed(self) -> Packed:
-        return Packed(self.weights, self.factors, self.bias, self.input_scales)
+        held: Any = self._buffers  # an attribute takes ten times as long to find
+        return Packed(held["weights"], held["factors"], held["bias"], held["input_scales"])
 
     @property
     def block_scaled(self) -> bool:

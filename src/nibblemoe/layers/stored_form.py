@@ -47,9 +47,9 @@ def template(store: WeightStore) -> dict[str, torch.Tensor]:
     return tensors if store.geometry.stacked else {key: tensor[0] for key, tensor in tensors.items()}
 
 
-def export(store: WeightStore) -> dict[str, torch.Tensor]:
-    """The store's stored form, in new tensors on its device; meta tensors while it is not filled."""
-    device = store.weights.device if store.filled else "meta"
+def export(store: WeightStore, device: torch.device | None = None) -> dict[str, torch.Tensor]:
+    """The store's stored form, in new tensors on its device or on this one; meta tensors while it is not filled."""
+    device = (device or store.weights.device) if store.filled else torch.device("meta")
     tensors = {key: torch.empty(like.shape, dtype=like.dtype, device=device) for key, like in template(store).items()}
     if store.filled:
         for experts in expert_groups(store.geometry.experts):

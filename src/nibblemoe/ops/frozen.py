@@ -1,7 +1,7 @@
 """One GEMM's frozen weights, as autograd needs them: a grouped product, and the same with each matrix transposed.
 
-No kernel multiplies by transposed FP4 or FP8 weights. So a few experts at a time are dequantised, multiplied and
-dropped, all inside one op, where the compiler cannot keep them. Those ops wait for the device to learn the offsets.
+On a GPU a kernel multiplies by transposed FP4 weights. Otherwise a few experts at a time are dequantised, multiplied
+and dropped, all inside one op, where the compiler cannot keep them. That waits for the device to learn the offsets.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ import torch
 
 from nibblemoe.kernels.spec import Packed, Unpacked, WeightSpec
 from nibblemoe.ops.dense import grouped_matmul
-from nibblemoe.ops.library import define
+from nibblemoe.ops.library import define, gpu_kernels
 from nibblemoe.ops.packed import PackedWeight, dequantize_fp4, grouped_fp4_matmul
 
 WEIGHTS_AT_ONCE = {"cuda": 1 << 26, "cpu": 1 << 19}  # 128 MB, or what stays in cache; but at least one expert
@@ -87,10 +87,12 @@ def _allocate_fp4(
 def _fp4_transposed(
     rows: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor, factors: torch.Tensor, spec: str
 ) -> torch.Tensor:
-    weight, out = (
-        PackedWeight(Packed(weights, factors, None), spec),
-        _allocate_fp4(rows, offsets, weights, factors, spec),
-    )
+    packed, out = Packed(weights, factors, None), _allocate_fp4(rows, offsets, weights, factors, spec)
+    if rows.is_cuda:
+        if len(rows):
+            gpu_kernels("lora.transposed").multiply(rows, WeightSpec.from_text(spec), packed, offsets, out)
+        return out
+    weight = PackedWeight(packed, spec)
     return _product_in_parts(rows, offsets, lambda part: dequantize_fp4(weight, rows.dtype, experts=part).mT, out)
 
 
@@ -120,7 +122,6 @@ _fp4_transposed_op = define(
     "_grouped_fp4_matmul_transposed(Tensor rows, Tensor offsets, Tensor weights, Tensor factors, str spec) -> Tensor",
     _fp4_transposed,
     _allocate_fp4,
-    waits=True,
 )
 _unpacked_op = define(
     "_grouped_unpacked_matmul(Tensor rows, Tensor offsets, Tensor weights, Tensor? scales, int block, "

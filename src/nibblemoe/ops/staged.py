@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import torch
 
 from nibblemoe.formats.activation import Activation
+from nibblemoe.kernels.spec import LowRank
 from nibblemoe.ops.autograd import Gradients
 from nibblemoe.ops.frozen import Frozen, working_dtype
-from nibblemoe.ops.lora import LowRank
+from nibblemoe.ops.library import define_kernel
+from nibblemoe.ops.lora import add_low_rank, as_operands, grouped_outer
 from nibblemoe.ops.permute import combine, expand, sort_by_expert
 
 
@@ -52,10 +54,12 @@ class Staged(NamedTuple):
 
 
 def _project(rows: torch.Tensor, offsets: torch.Tensor, frozen: Frozen, updates: Sequence[LowRank]) -> torch.Tensor:
-    out = _Project.apply(rows, offsets, frozen)
-    for update in updates:
-        out = update.added_to(out, rows, offsets)
-    return out
+    factors = [each for update in updates for each in (update.a, _gate_first(update))]
+    return _Project.apply(rows, offsets, frozen, tuple(update.scale for update in updates), *factors)
+
+
+def _gate_first(update: LowRank) -> torch.Tensor:
+    return update.b.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2) if update.interleaved else update.b
 
 
 def _picked(values: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
@@ -66,15 +70,33 @@ def _picked(values: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
 
 
 class _Project(torch.autograd.Function):
+    """`factors` are a and b of each update in turn."""
+
     @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, offsets: torch.Tensor, frozen: Frozen) -> torch.Tensor:
-        ctx.frozen = frozen
-        ctx.save_for_backward(offsets)
-        return frozen.multiply(rows, offsets)
+    def forward(
+        ctx: Any, rows: torch.Tensor, offsets: torch.Tensor, frozen: Frozen, scales: Sequence[float],
+        *factors: torch.Tensor,
+    ) -> torch.Tensor:  # fmt: skip
+        out, kept = frozen.multiply(rows, offsets), []
+        for index, scale in enumerate(scales):
+            update = as_operands(LowRank(factors[2 * index], factors[2 * index + 1], scale), rows)
+            kept += [update.a, update.b, add_low_rank(out, rows, update, offsets)]
+        ctx.frozen, ctx.scales, ctx.kinds = frozen, scales, [(each.dtype, each.device) for each in factors]
+        ctx.save_for_backward(offsets, rows if scales else None, *kept)
+        return out
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Gradients:
-        return ctx.frozen.multiply_transposed(gradient, *ctx.saved_tensors), None, None
+        offsets, rows, *kept = ctx.saved_tensors
+        found: list[torch.Tensor | None] = []
+        of_rows = ctx.frozen.multiply_transposed(gradient, offsets) if ctx.needs_input_grad[0] else None
+        for index, scale in enumerate(ctx.scales):
+            a, b, thin = kept[3 * index : 3 * index + 3]
+            of_thin = add_low_rank(of_rows, gradient, LowRank(b.mT, a.mT, scale), offsets)
+            for left, right in (of_thin, rows), (gradient, thin):
+                (dtype, device), wanted = ctx.kinds[len(found)], ctx.needs_input_grad[4 + len(found)]
+                found.append(grouped_outer(left, right, offsets, scale, dtype).to(device) if wanted else None)
+        return of_rows, None, None, None, *found
 
 
 class _Expand(torch.autograd.Function):
@@ -99,8 +121,24 @@ class _Combine(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Gradients:
-        rows, weights, pair_to_row, row_to_pair = ctx.saved_tensors
-        spread, of_weights = expand(gradient, row_to_pair, pair_to_row.shape[1]), None
-        if ctx.needs_input_grad[1]:
-            of_weights = _picked((spread * rows).sum(1, dtype=torch.float32), pair_to_row).to(weights.dtype)
-        return spread.mul_(_picked(weights, row_to_pair)[:, None]), of_weights, None, None
+        return *_spread_op(gradient, *ctx.saved_tensors), None, None
+
+
+def _allocate_spread(gradient: torch.Tensor, rows: torch.Tensor, weights: torch.Tensor, *order: Any) -> Gradients:
+    return rows.new_empty(rows.shape), weights.new_empty(weights.shape)
+
+
+def _spread(
+    gradient: torch.Tensor, rows: torch.Tensor, weights: torch.Tensor, pair_to_row: torch.Tensor,
+    row_to_pair: torch.Tensor,
+) -> Gradients:  # fmt: skip
+    spread = expand(gradient, row_to_pair, pair_to_row.shape[1])
+    return spread * _picked(weights, row_to_pair)[:, None], _picked((spread * rows).sum(1), pair_to_row)
+
+
+_spread_op = define_kernel(
+    "_spread(Tensor gradient, Tensor rows, Tensor weights, Tensor pair_to_row, Tensor row_to_pair) -> (Tensor, Tensor)",
+    _allocate_spread,
+    "lora.spread.spread",
+    _spread,
+)

@@ -16,7 +16,7 @@ from nibblemoe.checkpoint.adapter.files import Adapter, Pair
 from nibblemoe.checkpoint.adapter.settings import BY_EXPERT, matches
 from nibblemoe.checkpoint.layout import row_slices
 from nibblemoe.checkpoint.models.names import Name, parse_name
-from nibblemoe.ops.lora import LowRank
+from nibblemoe.kernels.spec import LowRank
 
 
 @dataclass(frozen=True)

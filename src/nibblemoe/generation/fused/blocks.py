@@ -14,6 +14,7 @@ from nibblemoe.generation.description import Attention, Block, DeltaNet, Descrip
 from nibblemoe.generation.fused.cache import Caches
 from nibblemoe.kernels.block import Input
 from nibblemoe.kernels.tuning.decode import MOST_TOKENS
+from nibblemoe.layers.adapted import run_adapted
 from nibblemoe.ops import route
 
 
@@ -104,6 +105,8 @@ class Pass(ABC):
         return route(logits, routed.top_k, **routed.rule, ids=ids)
 
     def _experts(self, routed: Routed, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        if routed.updates:
+            return run_adapted(routed.experts, routed.updates, x, ids, weights)
         return routed.experts(x, ids, weights)
 
     def _call(self, function: Callable[[], object]) -> None:

@@ -20,9 +20,11 @@ from nibblemoe.generation.fused.cache import DeltaCache
 from nibblemoe.generation.fused.decoder import FusedDecoder
 from nibblemoe.kernels.block import LENGTH, START, Dense, Fp4Dense, Input
 from nibblemoe.kernels.gpu.decode import attention, deltanet, deltanet_prompt, fp4_gemv, gemv, prompt, rows
+from nibblemoe.kernels.gpu.lora.step import expand_launch
 from nibblemoe.kernels.gpu.runtime import launch
 from nibblemoe.kernels.gpu.runtime.launch import Launch, Launcher
 from nibblemoe.kernels.tuning.decode import MOST_TOKENS
+from nibblemoe.layers.offloaded import caches_in
 from nibblemoe.ops import rms_norm
 
 _MOST_REPLAYED = 1024  # tokens of a batch's prompts. With more, the host launches kernels faster than they run
@@ -64,7 +66,13 @@ class GpuDecoder(FusedDecoder):
     def _padded(self, tokens: int) -> int | None:
         """The length of the graph for a short prompt: 16, 32, 48, 64, 96 and so on. A recurrence takes no padding."""
         size = tokens + -tokens % max(16, 1 << max((tokens - 1).bit_length() - 2, 0))
-        return size if self.forgets_steps and size * len(self.tokens) <= _MOST_REPLAYED else None
+        rows = size * len(self.tokens)
+        return size if self.forgets_steps and rows <= _MOST_REPLAYED and not self._streams(rows) else None
+
+    def _streams(self, rows: int) -> bool:
+        """Whether the host must copy offloaded experts ahead of so many tokens."""
+        routed = (block.routed for block in self.description.blocks if block.routed)
+        return any(cache.streams(rows * each.top_k) for each in routed for cache in caches_in([each.experts]))
 
     def _run_chunk(self, run: Pass, tokens: torch.Tensor, positions: torch.Tensor, later: int) -> Input:
         """Padding repeats the last token. Nothing sees its keys, and the next tokens overwrite them."""
@@ -114,6 +122,8 @@ class GpuPass(Pass):
     ) -> Projected:  # fmt: skip
         x, gpu, groups = given.x, self.device.gpu, defaultdict[object, list[Any]](list)
         few = self.stepping and len(x) <= MOST_TOKENS if few is None else few
+        updates = {index: each.update for index, each in enumerate(layers) if few and each.stored and each.update}
+        count, layers = len(layers), [*layers, *(update.a for update in updates.values())]
         stored = [layer.stored if few else None for layer in layers]
         outs = [
             None
@@ -136,7 +146,10 @@ class GpuPass(Pass):
             self._run(*[gemv.multiply(gpu, Input(ready), None, None, dense)] if dense else [])
         self._run(*(fp4_gemv.multiply(gpu, ready, group) for group in groups.values()))
         done = [layer.call(ready) if out is None else out for layer, out in zip(layers, outs, strict=True)]
-        return Projected(x if residual is None else residual, ready, done)
+        if updates:
+            parts = zip(done[count:], updates.items(), strict=True)
+            self._run(expand_launch([(thin, each.b, each.scale, done[index]) for thin, (index, each) in parts]))
+        return Projected(x if residual is None else residual, ready, done[:count])
 
     def _attend(self, index: int, mixer: Attention, qkv: list[torch.Tensor]) -> torch.Tensor:
         heads, caches = mixer.heads, self.caches

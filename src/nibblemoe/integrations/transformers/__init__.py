@@ -1,4 +1,4 @@
-"""Whole models, through transformers. This file alone can be imported without it.
+"""Whole models, through transformers. Only this file and `offload` can be imported without it.
 
 configs     the checkpoint's configs as transformers' own, with `corrections` for its older releases
 overrides   a caller's changes to them
@@ -9,7 +9,7 @@ survey      what `load_model` checks, for `inspect`; `footprint` is the memory t
 experts     what a family's experts compute, and the module that takes their place
 linears     the modules that take the place of quantised linear layers
 cpu_linear  a faster step for the other linear layers on the CPU
-placement   which device each module goes to
+placement   which device each module goes to; `offload` is the cache on a GPU for experts that live on the host
 load        fills the skeleton; `rounding` is its `dense=`
 lora        adapters, through PEFT
 counting    `num_parameters`
@@ -71,6 +71,7 @@ def load_model(
     device_map: str | Mapping[str, Device] | None = None,
     max_memory: Mapping[int | str, int | str] | None = None,
     experts_device: Device | None = None,
+    expert_cache: int | str | None = None,
     shard: ShardArgument | None = None,
     attn_implementation: str | None = None,
     revision: str | None = None,
@@ -98,7 +99,9 @@ def load_model(
         batch_invariant: As for `Fp4Experts`.
         device_map: In place of `device`: "auto", or any other of transformers' maps that leaves nothing on disk.
         max_memory: What such a map may use of each device, as in transformers.
-        experts_device: Where the routed experts live and run, if not with their layers: "cpu" offloads them.
+        experts_device: Where the routed experts live, if not with their layers: "cpu" offloads them.
+        expert_cache: How much of the GPU holds offloaded experts that were used lately: a size such as "8GiB", 0 for
+            only two layers' buffers, or "auto" to fill the card but for the context. The default is those buffers.
         shard: As for `load_experts`. The model runs once `nibblemoe.parallel` has joined the ranks' shards.
         attn_implementation: As in transformers.
         revision: A branch, tag or commit of a hub repository.
@@ -118,6 +121,7 @@ def load_model(
     with _importing:
         require_transformers("load_model")
         from nibblemoe.integrations.transformers.load import load
+        from nibblemoe.integrations.transformers.offload import Offload
         from nibblemoe.integrations.transformers.placement import Placement
 
         if adapter is not None:
@@ -125,14 +129,16 @@ def load_model(
             from nibblemoe.integrations.transformers.lora.load import add_adapter
 
     files = None if adapter is None else Adapter(adapter)  # whose faults show before the model is read
-    placement = Placement.checked(device, device_map, max_memory, experts_device)
+    placement, offload = Placement.checked(device, device_map, max_memory, experts_device), Offload(expert_cache)
     source = open_source(
         checkpoint, revision, subfolder=subfolder, cache_dir=cache_dir, local_files_only=local_files_only, token=token
     )
     config = ModelConfig(source, overrides)
-    model = load(config, _float_type(dtype) or _own_dtype(config, placement), attn_implementation, options, placement)
+    dtype = _float_type(dtype) or _own_dtype(config, placement)
+    model = load(config, dtype, attn_implementation, options, placement, offload)
     if files is not None:
         add_adapter(model, files)
+    offload.finish(model.config)
     return model
 
 

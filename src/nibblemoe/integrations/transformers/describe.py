@@ -7,7 +7,7 @@ value brings out, such as chunked attention or a clamp, which is why a family mu
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,12 +17,13 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from nibblemoe.formats.activation import SPELLINGS, Activation
-from nibblemoe.generation.description import Attention, Block, DeltaNet, Description, Linear, Mlp, Routed
+from nibblemoe.generation.description import Attention, Block, DeltaNet, Description, Linear, Mlp, Routed, Update
 from nibblemoe.integrations.transformers.cpu_linear import CpuLinear
 from nibblemoe.integrations.transformers.experts import RoutedExperts
 from nibblemoe.integrations.transformers.linears import Fp4ModelLinear, Fp8Linear
-from nibblemoe.integrations.transformers.lora.guards import has_adapter
+from nibblemoe.integrations.transformers.lora.guards import has_adapter, is_wrapper, wraps_experts, wraps_linear
 from nibblemoe.kernels.block import DeltaHeads, Dense, Fp4Dense, Heads, Norm
+from nibblemoe.layers.experts import Fp4Experts
 from nibblemoe.layers.shard import Local
 
 _FIXED_ROPES = ("default", "linear", "yarn", "llama3")  # the others change with the text's length
@@ -80,7 +81,10 @@ def _describe(model: PreTrainedModel) -> Description:
     for key in family.unset:
         _require(getattr(config, key, None) is None, f"its config sets {key}")
     _require(getattr(config, "is_causal", True), "its config unsets is_causal")
-    _require(not has_adapter(model), "it has an adapter")
+    _require(model.device.type != "cpu" or not has_adapter(model), "it has an adapter")
+    for path, module in model.named_modules():
+        known = wraps_linear(module) or wraps_experts(module) or not is_wrapper(module)
+        _require(known, f"its adapter is on {path}, where the fused step takes none")
     stack = getattr(model.model, "language_model", model.model)
     _check_classes(model, stack)
     rope, table = stack.rotary_emb, stack.embed_tokens
@@ -107,7 +111,8 @@ def _check_classes(model: PreTrainedModel, stack: nn.Module) -> None:
     """Each module must run the code of the family, of PyTorch or of ours, and not that of a wrapper or a patch."""
     own = next(kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models.")).__module__
     homes = own, "torch.nn.modules.", "transformers.activations", "nibblemoe."
-    for kind in {type(model), type(model.lm_head), *map(type, stack.modules())}:
+    parts = (module for module in (*model.lm_head.modules(), *stack.modules()) if not wraps_linear(module))
+    for kind in {type(model), *map(type, parts)}:
         code = getattr(getattr(kind, "forward", None), "__module__", None) or ""
         _require(kind.__module__.startswith(homes) and code.startswith(homes), f"its {kind.__name__} runs other code")
 
@@ -148,6 +153,8 @@ class _Reader:
         return Norm(_plain(module.weight), float(_first(module, "variance_epsilon", "eps")), self.family.norm_offset)
 
     def linear(self, module: Any) -> Linear:
+        if wraps_linear(module):
+            return self.adapted(module)
         if type(module) is Fp4ModelLinear:
             spec, packed = module._spec, module._store.packed
             fits = spec.precision == "w4a16" or packed.weights.is_cpu
@@ -157,6 +164,20 @@ class _Reader:
         _require(type(module) in (nn.Linear, CpuLinear), f"one of its linear layers is a {type(module).__name__}")
         _require(module.weight.dtype == self.dtype, f"its linear layers are not all {self.dtype}")
         return self.matrix(module)
+
+    def adapted(self, module: Any) -> Linear:
+        base, active = (
+            self.linear(module.base_layer),
+            [name for name in module.active_adapters if name in module.lora_A],
+        )
+        _require(not (module.merged and module.disable_adapters), "its adapter is merged and disabled")
+        if module.merged or module.disable_adapters or not active:
+            return base
+        _require(len(active) == 1, "several of its adapters are active")
+        a, b = self.matrix(module.lora_A[active[0]]), module.lora_B[active[0]]
+        _require(active[0] not in module.lora_variant and b.bias is None, "its adapter is not plain LoRA")
+        update = Update(a, _plain(b.weight), float(module.scaling[active[0]]))
+        return replace(base, call=module, stored=a.stored and base.stored, update=update)
 
     def matrix(self, module: Any) -> Linear:
         weight, bias = _plain(module.weight), getattr(module, "bias", None)
@@ -197,8 +218,13 @@ class _Reader:
 
     def routed(self, module: Any) -> Routed:
         router, holder = _first(module, "gate", "router"), module.experts
+        updates: list[Any] = []
+        while wraps_experts(holder):
+            updates, holder = [*updates, *holder.updates()], holder.base_layer
         _require(type(holder) is RoutedExperts, f"one layer's experts are a {type(holder).__name__}")
         _require(isinstance(holder.packed, Local), "its experts are shared among ranks")
+        _require(not updates or isinstance(holder.packed, Fp4Experts), "its adapter is on experts that are not FP4")
+        _require(not is_wrapper(router), "its adapter is on the router, where the fused step takes none")
         bias = _first(router, "e_score_correction_bias")
         bias = _first(module, "e_score_correction_bias") if bias is None else bias
         rule = {
@@ -209,4 +235,4 @@ class _Reader:
             "top_groups": getattr(router, "topk_group", 1),
             "scale": float(getattr(router, "routed_scaling_factor", 1)),
         }
-        return Routed(self.matrix(router), router.top_k, rule, holder.packed)
+        return Routed(self.matrix(router), router.top_k, rule, holder.packed, tuple(updates))

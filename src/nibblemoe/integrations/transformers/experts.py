@@ -23,8 +23,10 @@ from nibblemoe.checkpoint.models.families import Family
 from nibblemoe.formats.activation import ACTIVATIONS, Activation
 from nibblemoe.integrations.transformers import _private
 from nibblemoe.layers.adapted import Updates, run_adapted
+from nibblemoe.layers.offloaded import OffloadedExperts
 from nibblemoe.layers.protocol import Experts
 from nibblemoe.layers.shard import refuse_partial
+from nibblemoe.ops.checks import HALVES
 
 STACKS = "gate_up_proj", "up_proj", "down_proj"  # the parameters that transformers' experts may have
 
@@ -93,6 +95,10 @@ class RoutedExperts(nn.Module):
         for name, child in self.named_children():
             if not (self.offloaded and name == "packed"):
                 child._apply(fn)
+            elif isinstance(child, OffloadedExperts) and child.cache is not None:
+                moved = fn(torch.empty(0, dtype=torch.bfloat16, device=child.device))
+                if moved.device != child.device or moved.dtype not in HALVES:  # which only the CPU's kernels can follow
+                    child.cpu()
         return self
 
 

@@ -10,6 +10,7 @@ import itertools
 import logging
 from collections import Counter
 from contextlib import closing
+from functools import partial
 
 import torch
 from torch import nn
@@ -18,8 +19,8 @@ from transformers import PreTrainedModel
 from nibblemoe.checkpoint.dense import read_dense
 from nibblemoe.checkpoint.io import open_tensors
 from nibblemoe.checkpoint.io.bulk import Job, batch_size, read_ahead
-from nibblemoe.checkpoint.layout import unquantized
-from nibblemoe.checkpoint.load import LoadOptions, build_layer, packed_size
+from nibblemoe.checkpoint.layout import Layout, unquantized
+from nibblemoe.checkpoint.load import LoadOptions, build_layer, packed_size, whole_layer
 from nibblemoe.checkpoint.models.config import ModelConfig
 from nibblemoe.checkpoint.read import StoredMatrix, read_values
 from nibblemoe.checkpoint.schemes import Fp4Scheme
@@ -31,12 +32,14 @@ from nibblemoe.integrations.transformers.inventory import (
     take_inventory,
 )
 from nibblemoe.integrations.transformers.linears import quantized_module
+from nibblemoe.integrations.transformers.offload import Offload
 from nibblemoe.integrations.transformers.placement import Devices, Placement, Room
 from nibblemoe.integrations.transformers.rounding import Rounding
 from nibblemoe.integrations.transformers.save import enable_saving
 from nibblemoe.integrations.transformers.skeleton import build_skeleton
 from nibblemoe.integrations.transformers.upgrade import take_released_state_dicts
 from nibblemoe.ops.checks import check_activations
+from nibblemoe.ops.experts import check_device
 from nibblemoe.ops.library import gpu_kernels
 
 _log = logging.getLogger("nibblemoe")
@@ -48,6 +51,7 @@ def load(
     attn_implementation: str | None,
     options: LoadOptions,
     placement: Placement,
+    offload: Offload,
 ) -> PreTrainedModel:
     source, files = config.source, open_tensors(config.source)
     model = build_skeleton(config, dtype, attn_implementation)
@@ -64,7 +68,8 @@ def load(
     offloaded = {path for path in layers if placement.experts_device or path in devices.named}
     devices = devices.without(offloaded)
     check_activations("dtype", dtype, on_gpu := any(home.type == "cuda" for home in homes.values()))
-    if on_gpu:
+    cached = _gpus_for_offloaded(layers, homes, devices, options, dtype, offload)
+    if on_gpu or cached:
         gpu_kernels("runtime.launch").start_hashing()  # while the files are read
     total = sum(sizes.values())
     _load_linears(model, inventory, devices, dtype, options.precision, total)
@@ -73,9 +78,12 @@ def load(
     for path in layers:
         del model.get_submodule(path).packed
     devices.dispatch(model)  # now, because accelerate would copy the packed experts in order to list them
+    for gpu in set(cached.values()):
+        offload.check_room(gpu, (sizes[path] for path in cached if cached[path] == gpu))
     for path, layout in layers.items():
         experts = model.get_submodule(path)
-        experts.packed = build_layer(layout, homes[path], options, total, dtype)
+        layer_on = partial(build_layer, layout, options=options, total=total, widest=dtype)
+        experts.packed = offload.build(layer_on, cached[path]) if path in cached else layer_on(homes[path])
         experts.offloaded = path in offloaded
         if experts.packed.format not in FORMATS:
             take_released_state_dicts(experts, layout.config.family)
@@ -84,6 +92,26 @@ def load(
     model.skipped_tensors = inventory.skipped
     _report(source.name, inventory)
     return model.eval()
+
+
+def _gpus_for_offloaded(
+    layers: dict[str, Layout], homes: dict[str, torch.device], devices: Devices, options: LoadOptions,
+    dtype: torch.dtype, offload: Offload,
+) -> dict[str, torch.device]:  # fmt: skip
+    """For FP4 experts that live on the host, the GPU that their block is on. Some can only run where they live."""
+    whole = (path for path, layout in layers.items() if whole_layer(layout, options).format in FORMATS)
+    blocks = {path: devices.around(path) for path in whole if homes[path].type == "cpu"}
+    gpus = {path: device for path, device in blocks.items() if device.type == "cuda"}
+    if not gpus or options.precision == "w4i8" or options.share is not None:
+        return {}
+    try:
+        check_activations("dtype", dtype, True)
+        for gpu in set(gpus.values()):
+            check_device(options.precision, gpu)
+    except (TypeError, RuntimeError) as error:
+        offload.give_up(str(error))
+        return {}
+    return gpus
 
 
 def check_has_fp4(inventory: Inventory, options: LoadOptions) -> None:

@@ -12,7 +12,7 @@ from nibblemoe.checkpoint.errors import one_line
 
 _FIXED = ("model_type", "quantization_config", "dtype", "torch_dtype", "transformers_weights")
 _KEYWORDS = "device dtype quantize dense method precision batch_invariant device_map max_memory experts_device shard"
-_KEYWORDS += " attn_implementation revision subfolder cache_dir local_files_only token"
+_KEYWORDS += " expert_cache attn_implementation revision subfolder cache_dir local_files_only token"
 
 
 def apply_overrides(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,6 +74,14 @@ class Devices:
                 raise ValueError(f"device_map gives no device for {name}")
             path = path.rpartition(".")[0]
         return self.named[path]
+
+    def around(self, path: str) -> torch.device:
+        """The device of the block that a module is in. A map may name only the block's other parts."""
+        with suppress(ValueError):
+            return self[path]
+        block = path.rpartition(".")[0]
+        inside = [device for name, device in self.named.items() if name.startswith(f"{block}.") or not block]
+        return inside[0] if inside else self.around(block)
 
     @property
     def fastest(self) -> torch.device:

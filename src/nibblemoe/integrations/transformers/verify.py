@@ -18,6 +18,7 @@ from nibblemoe.generation.fused.blocks import Pass
 from nibblemoe.generation.fused.decoder import FusedDecoder
 from nibblemoe.integrations.transformers.describe import NotFused
 from nibblemoe.integrations.transformers.experts import RoutedExperts
+from nibblemoe.integrations.transformers.lora.guards import wraps_experts
 from nibblemoe.kernels.block import Input
 
 _POSITIONS = 0, 1, 2, 7, 60, 500, 501, 3000  # far apart, so that RoPE's slow pairs count too
@@ -42,12 +43,9 @@ def _tapped(module: Any, seen: dict[str, list[Any]]) -> Any:
     """A replica on the same weights. The model itself is not touched, since other threads may be running it."""
     replica, children = object.__new__(type(module)), {}
     for name, child in module._modules.items():
-        if (
-            isinstance(child, RoutedExperts)
-            or name.endswith("_layernorm")
-            or (name == "norm" and "layers" in module._modules)
-        ):
-            children[name] = _Tap(child, seen["experts" if isinstance(child, RoutedExperts) else "stream"])
+        routed = isinstance(child, RoutedExperts) or wraps_experts(child)
+        if routed or name.endswith("_layernorm") or (name == "norm" and "layers" in module._modules):
+            children[name] = _Tap(child, seen["experts" if routed else "stream"])
         else:
             children[name] = _tapped(child, seen) if child is not None and child._modules else child
     vars(replica).update(vars(module), _modules=children)

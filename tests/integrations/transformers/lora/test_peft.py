@@ -3,6 +3,7 @@
 import copy
 import os
 import pickle
+from contextlib import nullcontext
 
 import peft
 import pytest
@@ -260,7 +261,30 @@ def test_in_bfloat16(device):
     model, tokens = qwen(device=device, dtype=torch.bfloat16, adapter=ADAPTER), RECORDED["input_ids"]
     assert_resembles(logits(model, tokens), RECORDED["logits"])
     assert all(each.is_cpu for name, each in model.state_dict().items() if ".packed." in name)
-    assert nm.decoding_path(model) == ("graph" if device == "cuda" else "eager", "it has an adapter")
+    assert nm.decoding_path(model) == (("fused", "") if device == "cuda" else ("eager", "it has an adapter"))
     options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     out = model.generate(tokens[:1, :4].to(device), **options)
     assert_resembles(torch.cat(out.logits).cpu(), logits(qwen(adapter=ADAPTER), out.sequences.cpu())[0, 3:-1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "dense", "batch"), [("gpt_oss", None, 1), ("qwen3_5_moe_text", None, 3), ("qwen2_moe", "nvfp4", 1)]
+)
+def test_the_fused_step_follows_an_adapter_on_every_linear_layer(family, dense, batch, tmp_path):
+    small_model(family, num_experts_per_tok=4).save_pretrained(tmp_path)  # all of them, so that no near-tie can matter
+    base, prompt = (
+        nm.load_model(tmp_path, "cuda", quantize="nvfp4", dense=dense),
+        TOKENS[:1, :4].repeat(batch, 1).cuda(),
+    )
+    targets = r".*(_proj|in_proj_\w+|shared_expert_gate)"
+    config = LoraConfig(r=5, target_modules=targets, target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+    model, seen = drawn(base, nm.prepare_lora(base, config)).eval(), []
+    for state in nullcontext, model.disable_adapter:
+        with state():
+            assert nm.decoding_path(base) == ("fused", "")
+            options = {"max_new_tokens": 8, "min_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
+            out = model.generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), **options)
+            seen.append(torch.stack(out.logits, 1).cpu())
+            assert_resembles(seen[-1], logits(model, out.sequences)[:, 3:-1])
+    assert (seen[0] - seen[1])[:, 0].norm() > 0.1 * seen[1][:, 0].norm()

@@ -21,6 +21,14 @@ def is_wrapper(module: nn.Module) -> bool:
     return any(kind.__module__.startswith("peft.") for kind in type(module).__mro__)
 
 
+def wraps_experts(module: nn.Module | None) -> bool:
+    return getattr(module, "takes_packed_experts", False)
+
+
+def wraps_linear(module: nn.Module) -> bool:
+    return (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear")
+
+
 def has_adapter(model: nn.Module) -> bool:
     return any(map(is_wrapper, model.modules()))
 
@@ -51,7 +59,7 @@ def check_injected(model: nn.Module, configs: Mapping[str, Any]) -> None:
         for name in expert_targets(model, names):
             if name.endswith("_bias"):
                 raise ValueError(f"the adapter targets {name}, and the biases of packed experts stay frozen")
-            if not getattr(model.get_submodule(name.rpartition(".")[0]), "takes_packed_experts", False):
+            if not wraps_experts(model.get_submodule(name.rpartition(".")[0])):
                 raise ValueError(
                     f"the adapter targets {name}, which is packed, and PEFT alone would leave it out. Load the model "
                     f"again, and {REMEDY}"

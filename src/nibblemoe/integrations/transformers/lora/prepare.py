@@ -6,11 +6,13 @@ from typing import Any
 
 from peft import LoraConfig
 from torch import nn
+from transformers.loss.loss_utils import ForCausalLMLoss
 
 from nibblemoe.checkpoint.adapter.settings import PLAIN_STARTS
 from nibblemoe.integrations.transformers import _private
 from nibblemoe.integrations.transformers.experts import RoutedExperts
 from nibblemoe.integrations.transformers.linears import QuantizedLinear
+from nibblemoe.integrations.transformers.lora.loss import causal_loss
 from nibblemoe.integrations.transformers.lora.wrapper import ParamWrapper
 from nibblemoe.layers.module import PackedModule
 
@@ -33,6 +35,8 @@ def prepare(model: Any, config: LoraConfig) -> LoraConfig:
     for module in modules:
         if isinstance(module, PackedModule) and _to_host not in module._state_dict_hooks.values():
             module.register_state_dict_post_hook(_to_host)
+    if model.loss_function is ForCausalLMLoss:
+        model.loss_function = causal_loss
     _private.register_lora_layer(config, RoutedExperts, ParamWrapper)
     return config
 

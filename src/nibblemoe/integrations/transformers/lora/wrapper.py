@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from peft.tuners import lora
 
 from nibblemoe.integrations.transformers.linears import NO_MERGE
+from nibblemoe.kernels.spec import LowRank
 from nibblemoe.layers.adapted import adaptable
-from nibblemoe.ops.lora import LowRank
 
 
 class ParamWrapper(lora.ParamWrapper):
@@ -29,13 +30,16 @@ class ParamWrapper(lora.ParamWrapper):
     def forward(self, x: torch.Tensor, *routing: Any, updates: tuple[Any, ...] = (), **keywords: Any) -> torch.Tensor:
         if keywords.pop("adapter_names", None) is not None:
             raise ValueError("adapters on experts serve a whole batch, so adapter_names cannot be used")
+        return self.base_layer(x, *routing, updates=(*updates, *self.updates()), **keywords)
+
+    def updates(self) -> Iterator[tuple[str, LowRank]]:
+        """Of the active adapters, each with its GEMM."""
         stacking = self.get_base_layer().stacking
         gemm = stacking.parameters[self.parameter_name]
         for name in () if self.disable_adapters else self.active_adapters:
             if name in self.lora_A:
                 a, b = stacking.unstack(self.lora_A[name].weight, self.lora_B[name].weight, stacking.reversed)
-                updates += ((gemm, LowRank(a, b, self.scaling[name], gemm == "up" and stacking.interleaved)),)
-        return self.base_layer(x, *routing, updates=updates, **keywords)
+                yield gemm, LowRank(a, b, self.scaling[name], gemm == "up" and stacking.interleaved)
 
     def merge(self, *arguments: Any, **keywords: Any) -> None:
         raise RuntimeError(NO_MERGE)
