@@ -1,4 +1,5 @@
-# Every target sets up its environment by itself. ARGS goes to its command, as in: make demo ARGS="--tokens 1,64"
+# Every target but benchmark-vllm sets up its environment by itself.
+# ARGS goes to its command, as in: make demo ARGS="--tokens 1,64"
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -24,10 +25,11 @@ ON_ARM := $(foreach name,bits block memory,tests/kernels/cpu/test_$(name).py) te
 ENVIRONMENT := $(VENV)/.installed
 PEERS := $(NIBBLEMOE_PEERS)/.fetched
 LLAMA_CPP := $(NIBBLEMOE_PEERS)/llama.cpp/.built
+FLASHINFER := $(NIBBLEMOE_PEERS)/flashinfer_moe.so
 
 .PHONY: demo answer test test-transformers test-families test-interpreter test-architectures test-vllm test-lm-eval lint peers compile-check
 .PHONY: benchmark benchmark-ops benchmark-model benchmark-shards benchmark-cpu benchmark-serve benchmark-calibrate
-.PHONY: benchmark-train test-adapters test-arm llama-cpp
+.PHONY: benchmark-train benchmark-offload benchmark-vllm test-adapters test-arm llama-cpp flashinfer
 
 # One layer, checked and timed: on the GPU if there is one, else on the CPU.
 demo: $(ENVIRONMENT)
@@ -92,6 +94,9 @@ lint: $(ENVIRONMENT)
 # Marlin, Humming and triton_kernels, from their official wheels.
 peers: $(PEERS)
 
+# FlashInfer's layer for Hopper, which `make benchmark ARGS="flashinfer flashinfer-fp8"` times. Needs nvcc, and no GPU.
+flashinfer: $(FLASHINFER)
+
 # llama.cpp for this processor, and Granite as its files. Needs CMake and a C++ compiler, and takes 5 GB.
 llama-cpp: $(LLAMA_CPP)
 
@@ -104,12 +109,19 @@ benchmark: $(PEERS)
 	  || status=1; \
 	fi; exit $$status
 
-# These three need a GPU too.
+# These need a GPU too.
 benchmark-ops: $(ENVIRONMENT)
 	$(BIN)/python -m benchmarks.ops $(ARGS)
 
 benchmark-model: $(ENVIRONMENT)
 	$(BIN)/python -m benchmarks.model $(ARGS)
+
+benchmark-offload: $(ENVIRONMENT)
+	$(BIN)/python -m benchmarks.offload $(ARGS)
+
+# In your own environment, which has both vLLM and nibblemoe installed: set PYTHON to its interpreter.
+benchmark-vllm:
+	$(PYTHON) -m benchmarks.engines $(ARGS)
 
 benchmark-shards: $(ENVIRONMENT)
 	mkdir -p build
@@ -174,6 +186,9 @@ $(VLLM_VENV)/.installed: requirements-vllm.txt pyproject.toml
 $(LLAMA_CPP): benchmarks/cpu/build_llama.py | $(ENVIRONMENT)
 	$(BIN)/python -m benchmarks.cpu.build_llama
 	touch $@
+
+$(FLASHINFER): benchmarks/peers/build_flashinfer.py | $(ENVIRONMENT)
+	$(BIN)/python -m benchmarks.peers.build_flashinfer
 
 $(PEERS): benchmarks/peers/__init__.py benchmarks/peers/fetch.py | $(ENVIRONMENT)
 	$(BIN)/python -m benchmarks.peers.fetch

@@ -1,6 +1,7 @@
 """Check and time nibblemoe beside its peers on one GPU: python -m benchmarks.run [SUITE ...]
 
 Run `make peers` first. Kernels are compiled once, and kept in TRITON_CACHE_DIR, HUMMING_CACHE_DIR and CUDA_CACHE_PATH.
+Without a SUITE, all run but FlashInfer's, which need `make flashinfer`.
 The status is 1 if nibblemoe failed a check or the run is incomplete; a peer's failure is reported in its row.
 """
 
@@ -16,7 +17,7 @@ import torch
 
 from benchmarks import results, warm, worker
 from benchmarks.contenders import OURS, PEERS
-from benchmarks.suites import SHAPES, SUITES, plan
+from benchmarks.suites import DEFAULT_SUITES, SHAPES, SUITES, plan
 
 STALL_SECONDS = 90  # without a finished cell, after which a worker counts as hung
 PROCESSES = multiprocessing.get_context("forkserver")  # workers start with torch imported and CUDA untouched
@@ -87,7 +88,7 @@ def our_faults(run: dict) -> list[str]:
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.run", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; all by default")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}")
     parser.add_argument("--output", type=Path, default=Path("build/benchmark.json"), help="default: %(default)s")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, metavar="SHAPE", help="only these of the suites' shapes")
     parser.add_argument("--tokens", nargs="+", type=int, help="in place of the suites' token counts")
@@ -105,7 +106,7 @@ def arguments() -> argparse.Namespace:
 
 def main() -> None:
     start, options = time.monotonic(), arguments()
-    rows = plan(options.suites or SUITES, options.shapes, options.tokens, options.without)
+    rows = plan(options.suites or DEFAULT_SUITES, options.shapes, options.tokens, options.without)
     if not rows:
         sys.exit("none of these suites has one of these shapes")
     if not torch.cuda.is_available():

@@ -74,6 +74,7 @@ SUITES = {
     "invariant": Suite("The cost of batch invariance", subject="invariant", rivals=("nibblemoe",)),
     "eager": Suite("One eager call, host time included", tokens=(1,), rivals=("marlin",), eager=True),
 }
+DEFAULT_SUITES = [name for name in SUITES if not name.startswith("flashinfer")]
 
 
 def plan(

@@ -1,4 +1,4 @@
-"""Wall time, since a backward pass waits for the device and so cannot be a CUDA graph."""
+"""Wall time, with the host's share, as a training loop has it."""
 
 import statistics
 import time

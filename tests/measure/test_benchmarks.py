@@ -119,7 +119,7 @@ def test_the_plot_leaves_out_wrong_results(tmp_path):
 
 
 def test_the_warm_up_covers_everything_that_is_compiled_for_a_shape():
-    rows = suites.plan(suites.SUITES, None, None, ["marlin", "bf16"])
+    rows = suites.plan(suites.SUITES, None, None, ["marlin", "bf16", "flashinfer", "flashinfer-fp8"])
     wanted = {(row["shape"], name, row["tokens"], row["routing"]) for row in rows for name in row["contenders"]}
     warmed = [(task.shape, task.contender, *call) for task in warm.tasks(rows) for call in task.calls]
     assert sorted(warmed) == sorted(cell for cell in wanted if cell[3] != "skewed")

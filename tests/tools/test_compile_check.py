@@ -13,6 +13,7 @@ pytest.importorskip("triton")
 import triton
 
 from nibblemoe.kernels.tuning.device import GPUS, gpu_for
+from nibblemoe.kernels.tuning.plans import Mma
 from tools import compile_check, sass
 from tools.cases import fp4
 
@@ -85,7 +86,7 @@ def test_a_listing_is_read_without_its_scheduling_notes():
 def test_spills_and_shared_memory_are_faults():
     """A tile of 256 pairs is too much for both."""
     launch = launch_of("mma_gemm", 86)
-    _, found = compile_check.examine(launch._replace(constants=(launch.constants[0], 256)), GPUS[86])
+    _, found = compile_check.examine(launch._replace(constants=(launch.constants[0], Mma(256, unit=256))), GPUS[86])
     assert [fault.split()[0] for fault in found] == ["spills", "needs"]
 
 

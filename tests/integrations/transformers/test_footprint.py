@@ -59,10 +59,7 @@ def test_what_is_on_the_card(name):
     memory = inspect(MODELS / name)["memory"]
     assert held(nm.load_model(MODELS / name, "cuda")) == memory["on_gpu"]
     model = nm.load_model(MODELS / name, "cuda", experts_device="cpu")
-    assert (
-        sum(each.nbytes for each in (*model.parameters(), *model.buffers()) if each.is_cuda)
-        == memory["offloaded_on_gpu"]
-    )
+    assert held(model) - held(model, ".packed.") == memory["offloaded_on_gpu"]
 
 
 def cached(layer):

@@ -10,7 +10,8 @@ QWEN = "modelopt_nvfp4_qwen3_moe"
 
 
 def homes(model):
-    return [module.device.type for module in model.modules() if isinstance(module, nm.Fp4Experts)]
+    layers = (module for module in model.modules() if isinstance(module, nm.Fp4Experts))
+    return ["pinned" if getattr(layer, "cache", None) else layer.device.type for layer in layers]
 
 
 def assert_works(model, name):
@@ -39,7 +40,7 @@ def test_offloaded_experts_stay_behind_when_the_model_moves():
 @pytest.mark.parametrize("name", [MIXED, "modelopt_nvfp4_llama4"])
 def test_offload_keeps_only_the_experts_in_host_memory(name):
     model = nm.load_model(MODELS / name, "cuda", experts_device="cpu")
-    assert set(homes(model)) == {"cpu"}
+    assert set(homes(model)) == {"pinned"}
     assert all(parameter.is_cuda for parameter in model.parameters())
     assert_works(model, name)
 
@@ -49,7 +50,7 @@ def test_offload_keeps_only_the_experts_in_host_memory(name):
     ("device_map", "where"),
     [
         ("auto", ["cuda", "cuda"]),
-        ({"": 0, "model.layers.1.mlp.experts": "cpu"}, ["cuda", "cpu"]),
+        ({"": 0, "model.layers.1.mlp.experts": "cpu"}, ["cuda", "pinned"]),
         (
             {
                 "model.embed_tokens": 0,

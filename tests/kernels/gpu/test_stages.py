@@ -47,7 +47,7 @@ if INTERPRETED:
         offsets = offsets.sort().values if seed % 3 else offsets
         spec = WeightSpec("nvfp4", 64, 64, False, False, False, False, False, False)
         packed, out = RecordLayout(spec.as_layer(3).up, "cpu").allocate(False), torch.ones(count, 64).half()
-        listing, _, _, finishing = grouped.schedule(Interpreter.gpu, out, spec, packed, offsets, skipped, out)
+        listing, *_, finishing = grouped.schedule(Interpreter.gpu, out, spec, packed, offsets, skipped, out)
         tiles, found = listing.arguments[1].fill_(-1), torch.zeros(count, dtype=torch.int64)
         Interpreter().run([listing, finishing])
         used = tiles[: int((tiles != 0).sum())]

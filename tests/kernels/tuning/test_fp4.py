@@ -36,8 +36,8 @@ def test_a_long_stream_is_always_split_among_warps():
 
 
 def test_a_share_of_the_experts_is_planned_by_the_pairs_that_reach_it():
-    whole, share = layer_of(128, 2048, 768), layer_of(16, 2048, 768, total_experts=128)
-    for tokens in 64, 150, 200, 1000, 1100:
+    whole, share = layer_of(1024, 2048, 768), layer_of(128, 2048, 768, total_experts=1024)
+    for tokens in 300, 700, 800, 2500, 2600, 8000, 8800:
         assert (
             rules.experts(share, tokens, 8, H100, False).tiling == rules.experts(whole, tokens, 8, H100, False).tiling
         )

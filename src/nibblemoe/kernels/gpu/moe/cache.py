@@ -112,7 +112,8 @@ def copy_absent(
     PIECES: tl.constexpr = FIRST + (DOWN + _WORDS - 1) // _WORDS
     pdl.wait(PDL)
     for item in range(tl.program_id(0), tl.load(moves + 2 * experts) * PIECES, tl.num_programs(0)):
-        move, piece = moves + item // PIECES, item % PIECES
+        index = tl.cast(item, tl.int32)  # the interpreter's is a Python int
+        move, piece = moves + index // PIECES, index % PIECES
         expert, slot = tl.load(move).to(tl.int64), tl.load(move + experts).to(tl.int64)
         if piece < FIRST:
             _copy_piece(host_up, up, expert, slot, piece, UP)
