@@ -197,6 +197,7 @@ class WeightSpec(_Spec):
     def block(self) -> int:
         return FORMATS[self.format].block
 
+    @lru_cache(maxsize=1024)  # noqa: B019  # a spec is a few numbers
     def as_layer(self, experts: int) -> LayerSpec:
         """A w4a16 layer whose up GEMM has these sizes."""
         layer = LayerSpec(self.format, experts, self.columns, self.rows, self.gated, Activation("silu", None, None))

@@ -106,6 +106,6 @@ def run_grouped(spec: WeightSpec, rows: torch.Tensor, packed: Packed, offsets: t
     out, rows = rows.new_empty((len(rows), spec.matrices * spec.rows)), aligned(rows)
     step = tuning.tokens_at_once(spec.as_layer(1), spec.matrices) // 8 * 8  # so that every part of `out` is aligned
     for first in range(0, len(rows), step):
-        part = slice(first, first + step)
-        run(schedule, rows[part], spec, packed, offsets.contiguous(), first, out[part])
+        given, target = (rows, out) if len(rows) <= step else (rows[first : first + step], out[first : first + step])
+        run(schedule, given, spec, packed, offsets.contiguous(), first, target)
     return out
