@@ -77,12 +77,12 @@ def generator(model: Any, prompt: torch.Tensor, sample: bool = True) -> Callable
 
 def decode(model: Any, generate: Callable[[int], torch.Tensor], steps: int) -> Decoding:
     def call(count: int) -> torch.Tensor:
+        generate(FEW)  # so that the prompt finds the same experts in both calls
         before, elapsed = cache_counts(model) or (0, 0), seconds(lambda: generate(count))
         return torch.tensor(
             [elapsed, *(b - a for a, b in zip(before[:2], cache_counts(model) or (0, 0), strict=False))]
         )
 
-    generate(FEW)
     elapsed, pairs, absent = torch.stack([call(FEW + steps) - call(FEW) for _ in range(3)]).median(0).values.tolist()
     each = expert_bytes(model) / max(1, sum(layer.num_experts for layer in offloaded(model)))
     return Decoding(steps / elapsed, 1 - absent / max(pairs, 1), pairs * each / elapsed / 1e9)
@@ -122,7 +122,7 @@ def gpt_oss(folder: Path, most: Ceilings) -> Iterator[str]:
     pool = sum(cache.nbytes for cache in caches_in(model.modules()))
     yield f"loaded in {time.perf_counter() - start:.0f} s; {pool / 1e9:.1f} of {expert_bytes(model) / 1e9:.1f} GB held"
     model.get_input_embeddings().weight.mul_(routing.LOUD)  # so that each token takes other experts
-    yield f"uniform routing: {decode(model, generator(model, Work(1, 2).prompts()), 24)}"
+    yield f"uniform routing: {decode(model, generator(model, Work(1, 2).prompts()), 48)}"
     yield f"a prompt of 4096: {4096 / prefill(model, 4096):.0f} tokens/s"
     yield f"peak: {torch.cuda.max_memory_reserved() / 1e9:.1f} GB reserved"
     torch.cuda.set_per_process_memory_fraction(1.0)

@@ -19,7 +19,9 @@ def require(name: str) -> Path:
     """The path of a fetched file or package. Packages can be imported afterwards."""
     path = FOLDER / name
     if not path.exists():
-        raise FileNotFoundError(f"{path} is missing; run `make {'flashinfer' if name == FLASHINFER_LIBRARY else 'peers'}`")
+        raise FileNotFoundError(
+            f"{path} is missing; run `make {'flashinfer' if name == FLASHINFER_LIBRARY else 'peers'}`"
+        )
     if str(FOLDER) not in sys.path:
         sys.path.insert(0, str(FOLDER))
     return path

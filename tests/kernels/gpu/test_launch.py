@@ -61,3 +61,29 @@ def test_the_driver_assembles_kernels_that_were_compiled_for_an_earlier_gpu(toke
     monkeypatch.setattr(launch.launcher(torch.cuda.current_device()), "recordings", {})
     shape = Shape(192, 320, 8, 2)
     check(arguments(shape), batch(shape, tokens, "cuda"), portable=True)
+
+
+@pytest.mark.gpu
+def test_a_call_that_passes_one_tensor_twice_leaves_later_calls_right(monkeypatch):
+    from nibblemoe.kernels.gpu.runtime import launch
+
+    monkeypatch.setattr(launch.launcher(torch.cuda.current_device()), "recordings", {})
+    shape = Shape(32, 64, 32, 32)
+    given, (x, ids, weights) = arguments(shape), batch(shape, 3, "cuda")
+    check(given, (x, ids, x))
+    check(given, (x, ids, weights.to(x.dtype)))
+
+
+def test_a_recording_puts_in_new_addresses_and_keeps_scratch_apart():
+    from nibblemoe.kernels.gpu.runtime.recording import Recording
+
+    ran, old, new = [], [torch.zeros(2), None, torch.zeros(3)], [torch.zeros(2), None, torch.zeros(3)]
+    binary = SimpleNamespace(function="f", packed_metadata="m", run=lambda *given: ran.append(given))
+    large, small = torch.zeros(1000), torch.zeros(1)
+    calls = [(binary, (1, 2, 3), (old[2], large, 7, None)), (binary, (4, 5, 6), (large, small, old[0]))]
+    Recording(old, calls).run(new, 99)
+    scratch = ran[0][10]
+    assert ran == [
+        (1, 2, 3, 99, "f", "m", None, None, None, new[2].data_ptr(), scratch, 7, None),
+        (4, 5, 6, 99, "f", "m", None, None, None, scratch, scratch + 4096, new[0].data_ptr()),
+    ]

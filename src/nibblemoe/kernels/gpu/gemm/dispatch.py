@@ -49,8 +49,8 @@ def prepare_input(
     gemm: Gemm, x: torch.Tensor, packed: Packed, plan: Sorted | None,
     tiles: torch.Tensor | None = None, width: int = 1, *, rounds: bool,
 ) -> tuple[Launch, Input]:  # fmt: skip
-    """Lays x [T, G, K] out group by group, rounded to FP4 or not, and lists any `tiles`."""
-    tokens, groups = x.shape[:2]
+    """Lays x [T, G, K] or [T, K] out group by group, rounded to FP4 or not, and lists any `tiles`."""
+    tokens, groups = x.shape[0], x.shape[1] if x.ndim == 3 else 1
     form, given = allocate_input(x, groups * tokens, gemm, plan, rounds=rounds)
     outputs = given.rows, given.scales, given.weights, tiles
     arguments = x, packed.input_scales, *outputs, x.stride(0) // 8, x.stride(1) // 8, width

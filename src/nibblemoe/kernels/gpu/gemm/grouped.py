@@ -4,6 +4,8 @@ It is the layer's GEMM with no activation, between launches that list its tiles,
 in place, and put its columns in order.
 """
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
@@ -11,7 +13,7 @@ import triton.language as tl
 from nibblemoe.kernels.gpu.gemm.common import GemmSpec
 from nibblemoe.kernels.gpu.gemm.dispatch import Gemm, Input, gemm_launch, prepare_input
 from nibblemoe.kernels.gpu.runtime import pdl
-from nibblemoe.kernels.gpu.runtime.launch import Launch, aligned, contiguous, run
+from nibblemoe.kernels.gpu.runtime.launch import Launch, contiguous, launcher
 from nibblemoe.kernels.gpu.runtime.primitives import rising
 from nibblemoe.kernels.gpu.runtime.strides import power_of_two
 from nibblemoe.kernels.layouts.records import padded
@@ -89,9 +91,9 @@ def schedule(
     listed = offsets, tiles, bounds, skipped, count, capacity, plan.tiling.width
     launches = [Launch(list_tiles, (experts + 1, 1, 1), 4, listed, (bins,), ("offsets",))]
     if natural:
-        given = Input(contiguous(rows))
+        given = Input(rows)
     else:
-        preparing, given = prepare_input(gemm, rows[:, None], packed, plan, rounds=False)
+        preparing, given = prepare_input(gemm, rows, packed, plan, rounds=False)
         launches.append(preparing)  # after the list, because a GEMV reads its tile before it waits
     staged = out.new_empty((count, width)) if spec.feeds_gemm or width != spec.rows else None
     grid = -(-count // _ROWS.value), -(-spec.rows // _COLUMNS.value), 1
@@ -103,9 +105,13 @@ def schedule(
 
 
 def run_grouped(spec: WeightSpec, rows: torch.Tensor, packed: Packed, offsets: torch.Tensor) -> torch.Tensor:
-    out, rows = rows.new_empty((len(rows), spec.matrices * spec.rows)), aligned(rows)
+    count, device = rows.shape[0], launcher(rows.get_device())
+    out, rows, offsets = rows.new_empty((count, spec.matrices * spec.rows)), contiguous(rows), offsets.contiguous()
+    packed = packed._replace(input_scales=packed.factors)  # which are not read
     step = tuning.tokens_at_once(spec.as_layer(1), spec.matrices) // 8 * 8  # so that every part of `out` is aligned
-    for first in range(0, len(rows), step):
-        given, target = (rows, out) if len(rows) <= step else (rows[first : first + step], out[first : first + step])
-        run(schedule, given, spec, packed, offsets.contiguous(), first, target)
+    for first in range(0, count, step):
+        part, target = (rows, out) if count <= step else (rows[first : first + step], out[first : first + step])
+        kind = spec, first, part.shape, part.dtype, offsets.shape, offsets.dtype, packed.bias is None
+        launches = partial(schedule, device.gpu, part, spec, packed, offsets, first, target)
+        device.repeat(kind, (part, offsets, target, *packed[:3]), launches)
     return out

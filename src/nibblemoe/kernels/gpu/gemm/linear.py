@@ -106,14 +106,15 @@ def launches(
         return listed, out
     kernel, width = plan
     tiles = x.new_empty(groups * -(-tokens // width), dtype=torch.int64)
-    if not rounds:  # the rows stay in the order of x and of the output
+    natural = tuning.reads_in_place(kernel, layer.columns)
+    if not rounds and (natural or groups > 1):  # the rows stay in the order of x and of the output
         listed = [
             Launch(list_groups, (-(-tokens // (width * _LISTED.value)), groups, 1), 4, (tiles, tokens, width), ())
         ]
-        if natural := tuning.reads_in_place(kernel, layer.columns):
+        if natural:
             given = Input(contiguous(x))
         else:
-            first, given = prepare_input(gemm, aligned(x.flatten(0, 1)[:, None]), packed, kernel, rounds=False)
+            first, given = prepare_input(gemm, aligned(x.flatten(0, 1)), packed, kernel, rounds=False)
             listed.append(first)
         rows = out if gemm.rows == layer.rows else x.new_empty((tokens, groups, gemm.rows))
         gemm = gemm._replace(spec=replace(spec, natural=natural, row_step=groups))

@@ -81,8 +81,10 @@ def schedule_add(
     (experts, rank, _), launches = a.shape, []
     grid, sizes = (tile_count(len(rows), experts, _ROWS.value), 1, 1), (experts, len(rows), rank, scale)
     for first in range(0, rank, _MOST_RANK):
-        own_a, own_b = (each[:, first : first + _MOST_RANK] for each in (a, b.mT))
-        arguments = rows, own_a, own_b, offsets, thin[:, first:], out, *sizes
+        own_a, own_b, own_thin = (
+            each if rank <= _MOST_RANK else each[:, first : first + _MOST_RANK] for each in (a, b.mT, thin)
+        )
+        arguments = rows, own_a, own_b, offsets, own_thin, out, *sizes
         constants, loose = (Factor.of(own_a), Factor.of(own_b), bins_for(experts)), unaligned(a=own_a, b=own_b)
         launches.append(Launch(add_low_rank, grid, 4, arguments, constants, loose, last=True))
     return launches

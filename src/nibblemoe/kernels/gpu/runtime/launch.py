@@ -29,7 +29,7 @@ from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITCallable
 
 from nibblemoe.kernels.gpu.runtime.pdl import Pdl
-from nibblemoe.kernels.gpu.runtime.recording import Recording
+from nibblemoe.kernels.gpu.runtime.recording import Recording, preamble
 from nibblemoe.kernels.tuning.device import Gpu, gpu_of
 from nibblemoe.kernels.tuning.planner import is_overridden
 
@@ -186,6 +186,8 @@ class Launcher:
         if _changes.get() or is_overridden() or self.index != torch.cuda.current_device():
             return self.run(schedule())
         if (recording := self.recordings.get(kind)) is None:
+            if len(named := [id(each) for each in given if each is not None]) > len(set(named)):
+                return self.run(schedule())  # a recording could not tell the two places of one tensor apart
             if len(self.recordings) >= _MOST_RECORDINGS:
                 self.recordings.clear()
             recording = self.recordings[kind] = self._record(given, schedule())
@@ -210,7 +212,7 @@ class Launcher:
             return self._run(launches)
         stream = self._current_stream(self.index)
         for binary, launch in zip(binaries, launches, strict=True):
-            binary[launch.grid](*self._arguments(launch), stream=stream)
+            binary.run(*launch.grid, stream, *preamble(binary), *self._arguments(launch))
 
 
 launcher = cache(Launcher)

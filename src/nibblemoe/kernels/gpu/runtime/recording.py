@@ -9,6 +9,11 @@ import torch
 _ALIGNED = 512  # as PyTorch's allocator would have it
 
 
+def preamble(binary: Any) -> tuple[Any, ...]:
+    """What Triton's launcher takes between the stream and a kernel's arguments. Its hooks would cost microseconds."""
+    return binary.function, binary.packed_metadata, None, None, None
+
+
 class Recording:
     """It holds no tensor. Those of the call's arguments that are not `given` are its scratch memory."""
 
@@ -32,8 +37,7 @@ class Recording:
 
         self._calls = []
         for binary, grid, arguments in calls:
-            rest = binary.function, binary.packed_metadata, None, None, None, *arguments  # no hooks
-            self._calls.append((binary.run, grid, itemgetter(*map(place, rest))))
+            self._calls.append((binary.run, grid, itemgetter(*map(place, (*preamble(binary), *arguments)))))
 
     def run(self, given: Sequence[Any], stream: int) -> None:
         scratch = given[0].new_empty(self._bytes, dtype=torch.uint8)
