@@ -24,7 +24,14 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        command: [.ci/run, make test-vllm, make test-families, make test-adapters, make test-interpreter, make test-architectures]
+        command:
+          - .ci/run
+          - make test-transformers
+          - make test-vllm
+          - make test-families
+          - make test-adapters
+          - make test-interpreter
+          - make test-architectures
     steps:
       - uses: actions/checkout@v5
         with:
