@@ -11,6 +11,7 @@ from nibblemoe.kernels.spec import LowRank
 from nibblemoe.layers.adapted import run_adapted
 from nibblemoe.measure.error import worst_row_error
 from nibblemoe.measure.shapes import Shape
+from nibblemoe.ops.lora import add_low_rank, as_operands
 from tests.builders import arguments, batch, gradients, on, poisoned, run, same_bits
 from tests.layers.test_backward import SHAPE, TOLERANCES, padded_batch
 from tests.layers.test_unpacked import build
@@ -111,3 +112,15 @@ def test_no_tokens_give_gradients_of_zero():
     own = factors(SHAPE, 2)
     found = gradients(adapted(nm.Fp4Experts(**arguments(SHAPE))), x, ids, weights, *own)
     assert all(torch.equal(one, torch.zeros_like(other)) for one, other in zip(found[2:], own, strict=True))
+
+
+def test_a_loaded_adapter_gives_the_bits_of_the_trained_one():
+    """Loading lays B out rank by rank, and the CPU's BLAS sums in an order that follows the layout."""
+    generator = torch.Generator().manual_seed(0)
+    rows, a, b = (torch.randn(shape, generator=generator) for shape in ((15, 64), (5, 8, 64), (1024, 8, 5)))
+    trained, offsets = b.permute(2, 0, 1), torch.tensor([0, 1, 3, 6, 10, 15], dtype=torch.int32)
+    sums = torch.zeros(2, 15, 1024)
+    for out, factor in zip(sums, (trained, trained.mT.contiguous().mT), strict=True):
+        add_low_rank(out, rows, as_operands(LowRank(a, factor, 2.0), rows), offsets)
+    assert sums.any()
+    assert torch.equal(*sums)

@@ -10,11 +10,15 @@ from nibblemoe.reference.dense import grouped_matmul
 
 
 def as_operands(update: LowRank, rows: torch.Tensor) -> LowRank:
-    """PEFT's B has the experts on its last axis. A few rows read it as it lies, and for more a copy pays."""
+    """PEFT's B has the experts on its last axis. A few rows read it as it lies, and for more a copy pays.
+
+    The GPU's kernels take an expert's matrix in either order. On the CPU that order would change the last bits.
+    """
     dtype = rows.dtype if rows.is_cuda else update.a.dtype
 
     def operand(factor: torch.Tensor) -> torch.Tensor:
-        if factor.dtype == dtype and (rows.shape[0] <= factor.shape[0] or 1 in factor.stride()[1:]):
+        suits = 1 in factor.stride()[1:] if rows.is_cuda else factor.is_contiguous()
+        if factor.dtype == dtype and (rows.shape[0] <= factor.shape[0] or suits):
             return factor.to(rows.device)
         return factor.new_empty(factor.shape, dtype=dtype, device=rows.device).copy_(factor)
 
