@@ -8,11 +8,11 @@ import argparse
 import json
 import multiprocessing
 import os
-import statistics
 import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -23,6 +23,7 @@ from benchmarks.checkpoints import write_checkpoint
 OURS, STOCK = {"plug-in": "w4a16", "plug-in w4a8": "w4a8"}, ("auto", "marlin")
 BATCHES, PROMPT, STEPS, FEW_STEPS, PREFILL = (1, 16, 128), 64, 128, 8, 8192
 CACHE_BYTES, OTHER_BYTES = 3 << 30, 3 << 30  # of an engine, beside its weights
+ROUNDS, SPREAD = 16, 0.02  # of timing at most; and how near the two fastest must come
 TOLERANCE = 0.25  # of the spread of a prompt's log-probabilities. Deep random models amplify any rounding
 
 
@@ -49,6 +50,21 @@ def start(name: str, folder: Path, options: dict):
     return engine
 
 
+def steady_seconds(long: Callable[[], float], short: Callable[[], float] = lambda: 0.0) -> float:
+    """The fastest long call less the fastest short one, once later calls have repeated both.
+
+    Requests reach the engine in other groups each time, and a backend may compile for each size that it meets.
+    """
+    times: tuple[list[float], list[float]] = [], []
+    for done in range(1, ROUNDS + 1):
+        for taken, call in zip(times, (long, short), strict=True):
+            taken[:] = sorted([*taken, call()])
+        elapsed = times[0][0] - times[1][0]
+        if done > 2 and sum(taken[1] - taken[0] for taken in times) <= SPREAD * elapsed:
+            return elapsed
+    raise RuntimeError(f"the times did not settle in {ROUNDS} rounds: {times}")
+
+
 def measure(engine) -> dict:
     """Tokens a second, and the log-probabilities of one prompt. Decoding is the difference between two calls."""
     from vllm import SamplingParams
@@ -59,18 +75,17 @@ def measure(engine) -> dict:
         began, given = time.perf_counter(), [{"prompt_token_ids": prompt} for prompt in prompts]
         return engine.generate(given, sampling, use_tqdm=False), time.perf_counter() - began
 
-    def seconds(*sizes: int) -> float:
-        return statistics.median(generate(*sizes)[1] for _ in range(3))
+    def timer(*sizes: int) -> Callable[[], float]:
+        return lambda: generate(*sizes)[1]
 
     speeds = {}
     for batch in BATCHES:
-        generate(batch, PROMPT, FEW_STEPS)
-        elapsed = seconds(batch, PROMPT, FEW_STEPS + STEPS) - seconds(batch, PROMPT, FEW_STEPS)
+        elapsed = steady_seconds(timer(batch, PROMPT, FEW_STEPS + STEPS), timer(batch, PROMPT, FEW_STEPS))
         speeds[f"Decode, batch {batch}"] = batch * STEPS / elapsed
-    generate(1, PREFILL, 1)
-    speeds[f"Prefill of {PREFILL}"] = PREFILL / seconds(1, PREFILL, 1)
+    speeds[f"Prefill of {PREFILL}"] = PREFILL / steady_seconds(timer(1, PREFILL, 1))
     rows = generate(1, 2048, 1, prompt_logprobs=0)[0][0].prompt_logprobs[1:]
-    return {"speeds": speeds, "logprobs": [next(iter(row.values())).logprob for row in rows]}
+    last = {answer.outputs[0].token_ids[-1] for answer in generate(max(BATCHES), PROMPT, FEW_STEPS)[0]}
+    return {"speeds": speeds, "logprobs": [next(iter(row.values())).logprob for row in rows], "different": len(last)}
 
 
 def contend(name: str, folder: Path, options: dict, started, timing) -> None:
@@ -101,7 +116,7 @@ def compare(folder: Path, size: int, names: list[str], options: dict) -> dict[st
 
 
 def report(results: dict[str, dict]) -> bool:
-    """Prints the table. True if every contender agrees with the first stock one."""
+    """Prints the table. True if all agree with the first stock engine, and no batch collapses onto a few experts."""
     stock, ours = ([name for name in names if name in results] for names in (STOCK, OURS))
     print("| Tokens a second |", *(f"{name} |" for name in results), *(f"Speed-up of {name} |" for name in ours))
     for work in results[stock[0]]["speeds"]:
@@ -111,7 +126,9 @@ def report(results: dict[str, dict]) -> bool:
     logprobs = {name: torch.tensor(result["logprobs"]) for name, result in results.items()}
     errors = {name: (each - logprobs[stock[0]]).abs().median() / each.std() for name, each in logprobs.items()}
     print(f"Log-probabilities beside {stock[0]}'s:", *(f"{name} {error:.3f};" for name, error in errors.items()))
-    return all(error < TOLERANCE for error in errors.values())
+    different = min(result["different"] for result in results.values())
+    print(f"Different tokens among {max(BATCHES)} sequences, at least: {different}")
+    return all(error < TOLERANCE for error in errors.values()) and different >= max(BATCHES) // 2
 
 
 def main() -> None:
@@ -132,7 +149,7 @@ def main() -> None:
         print(f"\n{shape}, {given.layers or 'all'} layers, on {torch.cuda.get_device_name()}")
         faults += [f"{name} failed on {shape}" for name in names if name not in results]
         if results.keys() & STOCK and not report(results):
-            faults.append(f"the engines disagree on {shape}")
+            faults.append(f"the engines disagree or collapse on {shape}")
     sys.exit("; ".join(faults) or None)
 
 
