@@ -15,10 +15,12 @@ pytest.importorskip("triton")
 
 _KEYS = """
 import sys
+from nibblemoe.kernels.gpu.attention import wgmma as attention
 from nibblemoe.kernels.gpu.gemm import gemv, mma, wgmma
 from nibblemoe.kernels.gpu.runtime import launch
 
 kernels = [gemv.direct_up, gemv.direct_down, gemv.sorted_gemv, mma.mma_gemm, wgmma.wgmma_gemm]
+kernels.append(attention.wgmma_attention)
 print(sorted(launch.cache_key(kernel) for kernel in kernels[:: int(sys.argv[1])]))
 """
 

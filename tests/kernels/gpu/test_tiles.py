@@ -11,12 +11,12 @@ from nibblemoe.kernels.tuning import plans
 from nibblemoe.kernels.tuning.device import GPUS, gpu_for
 from nibblemoe.measure.error import TOLERANCE, layer_error
 from nibblemoe.measure.shapes import Shape
-from tests.builders import arguments, batch, check, on, run
+from tests.builders import arguments, batch, check, on, run, same_bits
 from tests.kernels.tuning.test_fp4 import random_layers
 from tools.tiles import covering_plans, most_top_k
 
 PLANS = covering_plans()
-PAIRS = torch.tensor([0, 1, 8, 9, 16, 17, 32, 33, 64, 65, 96, 97, 128, 129, 160, 161, 330])  # of each expert
+WGMMAS = [each for each in PLANS if isinstance(each, plans.Wgmma)]
 
 
 def tiles(chosen):
@@ -32,29 +32,48 @@ def test_the_list_holds_every_tile_that_is_chosen():
         assert all(tiles(each) <= listed for each in rules.candidates(layer, layer.experts // 4 + 1, top_k, gpu, False))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("chosen", "options"),
-    [
-        *((chosen, {}) for chosen in PLANS),
-        (rules.LARGE_WGMMA, {"activation": "gelu", "gated": False, "biases": True}),
-        (rules.FP8_WGMMA, {"activation": "gelu"}),
-    ],
-)
-def test_a_ragged_layer_on_both_sides_of_every_width(chosen, options, force):
-    fp8, arch = getattr(chosen, "fp8", False), torch.cuda.get_device_capability()
-    if (isinstance(chosen, plans.Wgmma) and arch != (9, 0)) or (fp8 and arch < (8, 9)):
+def ragged_call(chosen, force, **options):
+    """The shape and a call, in which experts have as many pairs as each width holds, and one more."""
+    arch = torch.cuda.get_device_capability()
+    if (chosen in WGMMAS and arch != (9, 0)) or (getattr(chosen, "fp8", False) and arch < (8, 9)):
         pytest.skip("this GPU lacks the instructions")
     force(experts=chosen)
-    top_k = min(2, most_top_k(chosen))
-    shape = Shape(1104, 1104, len(PAIRS), top_k, **options)
-    ids = torch.arange(len(PAIRS)).repeat_interleave(PAIRS)
-    ids = ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))].view(-1, top_k)
+    widths = sorted({0, 8, 16, 32, 64, 96, 128, 160, *getattr(chosen, "widths", ())})
+    pairs = torch.tensor([*(width + more for width in widths for more in (0, 1)), 330 + len(widths) % 2])
+    shape = Shape(1104, 1104, len(pairs), min(2, most_top_k(chosen)), **options)
+    ids = torch.arange(len(pairs)).repeat_interleave(pairs)
+    ids = ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))].view(-1, shape.top_k)
     x, _, weights = batch(shape, len(ids), "cuda")
-    call = x, ids.to("cuda", torch.int32), weights
-    if fp8:
-        given = on("cuda", arguments(shape))
+    return shape, (x, ids.to("cuda", torch.int32), weights)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("chosen", "options", "weight_on_input"),
+    [
+        *((chosen, {}, False) for chosen in PLANS),
+        *((chosen, {"biases": True}, True) for chosen in WGMMAS),
+        (rules.LARGE_WGMMA, {"activation": "gelu", "gated": False, "biases": True}, False),
+        (rules.FP8_WGMMA, {"activation": "gelu"}, False),
+    ],
+)
+def test_a_ragged_layer_on_both_sides_of_every_width(chosen, options, weight_on_input, force):
+    shape, call = ragged_call(chosen, force, **options)
+    given = on("cuda", arguments(shape)) | {"weight_on_input": weight_on_input}
+    if getattr(chosen, "fp8", False):
         layer = Fp4Experts(**given, precision="w4a8")
         assert layer_error(layer, call, run(layer, *call), given) < TOLERANCE
     else:
-        check(arguments(shape), call)
+        check(given, call)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("chosen", WGMMAS)
+def test_nan_reaches_no_later_tile_through_the_stages_or_the_accumulators(chosen, force):
+    shape, (x, ids, weights) = ragged_call(chosen, force)
+    x, ids, weights = (each.repeat(3, 1) for each in (x, ids, weights))  # several tiles for every program
+    layer = Fp4Experts(**on("cuda", arguments(shape)), precision="w4a8" if chosen.fp8 else "w4a16")
+    bad = torch.arange(len(x), device="cuda") % 3 == 0
+    out = run(layer, x.masked_fill(bad[:, None], torch.nan), ids, weights)
+    assert not out[bad].isfinite().any()
+    assert same_bits(out[~bad], layer(x, ids, weights)[~bad])

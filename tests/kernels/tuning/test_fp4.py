@@ -26,8 +26,15 @@ def random_layers(count):
 
 @pytest.mark.parametrize(("arch", "largest"), [(90, plans.Wgmma), (80, plans.Mma), (120, plans.Mma)])
 def test_the_regimes_follow_the_batch(arch, largest):
-    chosen = [rules.experts(layer_of(128, 2048, 768), tokens, 8, GPUS[arch], False) for tokens in (1, 64, 4096)]
+    chosen = [rules.experts(layer_of(128, 2048, 768), tokens, 8, GPUS[arch], False) for tokens in (1, 48, 4096)]
     assert list(map(type, chosen)) == [plans.Direct, plans.Gemv, largest]
+
+
+def test_only_wgmma_takes_over_from_the_gemv_at_four_pairs_an_expert():
+    layer = layer_of(128, 2048, 768)
+    assert rules.experts(layer, 64, 8, H100, False) == rules.NARROW_WGMMA
+    for other, gpu in (layer, GPUS[80]), (layer_of(128, 2048, 768, portable=True), H100):
+        assert isinstance(rules.experts(other, 64, 8, gpu, False), plans.Gemv)
 
 
 def test_a_long_stream_is_always_split_among_warps():

@@ -45,6 +45,9 @@ def test_no_plan_that_the_rules_give_is_refused():
     [
         (fp4.LARGE_WGMMA, {"gpu": GPUS[80]}, "sm_80 has no wgmma"),
         (fp4.LARGE_WGMMA, {"layer": replace(LAYER, full_range_up=True), "fp16": True}, "cannot take float16"),
+        (replace(fp4.NARROW_WGMMA, widths=(20, 32)), {}, "its widths must rise in multiples of 8"),
+        (replace(fp4.NARROW_WGMMA, widths=(16, 48)), {}, "to one of 32"),
+        (replace(fp4.NARROW_WGMMA, widths=(64, 32)), {}, "its widths must rise"),
         (fp4.FP8_WGMMA, {}, "FP8 needs w4a8"),
         (BlockScaled(16), {}, "laid out for another kernel"),
         (Mma(), {"layer": replace(LAYER, block_scaled=True)}, "laid out for another kernel"),

@@ -6,7 +6,7 @@ from itertools import cycle
 import pytest
 
 from nibblemoe.kernels.tuning import fp4 as rules
-from nibblemoe.kernels.tuning import plans, tuned
+from nibblemoe.kernels.tuning import tuned
 from nibblemoe.kernels.tuning.device import GPUS, H100
 from tests.kernels.tuning.test_fp4 import layer_of, random_layers
 
@@ -32,7 +32,7 @@ def test_other_layers_keep_their_rules():
 def test_a_file_changes_neither_the_precision_nor_the_tiles_that_can_run():
     fp8 = replace(LAYER, precision="w4a8")
     assert chosen(800, fp8, table={tuned.key_of(fp8, 8): {600: repr(WIDE)}}).fp8
-    assert isinstance(chosen(64, table={tuned.key_of(LAYER, 8): {64: repr(replace(WIDE, stages=9))}}), plans.Gemv)
+    assert chosen(64, table={tuned.key_of(LAYER, 8): {64: repr(replace(WIDE, stages=9))}}) == rules.NARROW_WGMMA
 
 
 def test_warmup_meets_the_tuned_plans():

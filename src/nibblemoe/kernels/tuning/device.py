@@ -21,6 +21,7 @@ class Gpu:
 
     # The rest is fitted. "Pairs" and "rows" are those of one expert, on average.
     gemv_pairs: tuple[int, ...]  # up to which few experts have over 8; a GEMV beats a GEMM that fills the GPU; or any
+    wgmma_pairs: float  # above which wgmma beats a GEMV, if it fills the GPU
     narrow_pairs: int  # up to which tiles of 32 hold nearly every expert's pairs
     small_wgmma_pairs: int  # up to which a deeper pipeline gains more than larger tiles do
     repeated_weights: int  # reading these again takes as long as a sort and a combine
@@ -43,7 +44,7 @@ H100 = Gpu(
     arch=90, num_sms=132, shared_bytes=232_448, fp8=True, pdl=True, wgmma=True, block_scaled_mma=False, slow_mma=False,
     gemv_pairs=(3, 6, 10), narrow_pairs=20, small_wgmma_pairs=64, wide_groups_per_sm=24, repeated_weights=16_000_000,
     gemv_warps_per_sm=(4800 / 132, 3500 / 132), two_waves_per_sm=6500 / 132, linear_gemv_groups_per_sm=768 / 132,
-    unquantized_rows=(2, 32, 96), unquantized_band=10, unaligned_block_k=32, attention_rows=32,
+    wgmma_pairs=3.75, unquantized_rows=(2, 32, 96), unquantized_band=10, unaligned_block_k=32, attention_rows=32,
 )  # fmt: skip
 
 # No other card has been fitted, so they take the H100's figures for an SM. Each has the SM count of a common card.

@@ -1,4 +1,4 @@
-"""The rules that choose an FP4 layer's plan, from its sizes, the batch and the GPU. Tiles were fitted on an H100."""
+"""The rules that choose an FP4 layer's plan, from its sizes, the batch and the GPU. Tiles were fitted on Hopper."""
 
 import math
 from dataclasses import replace
@@ -12,15 +12,15 @@ from nibblemoe.kernels.tuning.planner import planner
 from nibblemoe.kernels.tuning.plans import BlockScaled, Direct, Gemv, GemvConfig, Mma, Plan, Wgmma
 
 _FP8_PAIRS = 48  # an expert, from which FP8 gains on large experts, and loses under 5% on small ones
-_WIDE_FP8_PAIRS = 320  # above which tiles of 192 are fewer. They gain 4% where K is long, and lose 2% where it is short
+_WIDE_FP8_PAIRS = 320  # above which tiles of 192 are fewer than those of 160
 DIRECT_WARPS = 16  # of a program, which takes all of a token's pairs
 
 BLOCK_SCALED_WIDTHS = 16, 128
-NARROW_WGMMA = Wgmma((16, 32), 7, spare_shifts=True, programs=2)
-SMALL_WGMMA = Wgmma((16, 32, 64, 96), 10, spare_shifts=True)
-LARGE_WGMMA = Wgmma((16, 32, 64, 96, 128, 160), 7)
-FP8_WGMMA = Wgmma(LARGE_WGMMA.widths, 11, fp8=True)
-WIDE_FP8_WGMMA = Wgmma((*LARGE_WGMMA.widths, 192), 10, fp8=True)
+NARROW_WGMMA = Wgmma((8, 16, 24, 32), 7, spare_shifts=True, programs=2, streams=True)
+SMALL_WGMMA = Wgmma((*range(16, 64, 8), 64, 80, 96), 10, spare_shifts=True, streams=True)
+LARGE_WGMMA = Wgmma((*range(16, 96, 16), *range(96, 161, 8)), 7)
+FP8_WGMMA = Wgmma(tuple(range(16, 161, 16)), 11, fp8=True)
+WIDE_FP8_WGMMA = Wgmma((16, 32, 64, *range(96, 193, 16)), 10, fp8=True)
 FP8_MMA = Mma(fp8=True)
 
 
@@ -31,9 +31,15 @@ def gemm_faults(
     return {
         "the weights are laid out for another kernel": block_scaled != layer.block_scaled,
         f"sm_{gpu.arch} has no wgmma": wgmma and not gpu.wgmma,
+        "its widths must rise in multiples of 8, to one of 32": isinstance(kernel, Wgmma) and not _has_widths(kernel),
         f"its stages do not fit sm_{gpu.arch}": isinstance(kernel, Mma) and kernel.shared_bytes > gpu.shared_bytes,
         "wgmma cannot take float16 under full-range scales": wgmma and two_passes(layer, full_range, fp16),
     }
+
+
+def _has_widths(plan: Wgmma) -> bool:
+    widest = plan.widths[-1]
+    return widest % 32 == 0 and list(plan.widths) == [each for each in range(8, widest + 1, 8) if each in plan.widths]
 
 
 def two_passes(layer: LayerSpec | LinearSpec, full_range: bool, fp16: bool) -> bool:
@@ -92,7 +98,7 @@ def by_rule(layer: LayerSpec, tokens: int, top_k: int, gpu: Gpu, fp16: bool) -> 
     if layer.block_scaled:
         many = layer.batch_invariant or pairs > BLOCK_SCALED_WIDTHS[0] * layer.routed_experts
         return BlockScaled(BLOCK_SCALED_WIDTHS[many])
-    if layer.batch_invariant or pairs > _gemv_pairs(layer, gpu) * layer.routed_experts:
+    if layer.batch_invariant or pairs > _gemv_pairs(layer, gpu, fp16) * layer.routed_experts:
         return gemm(layer, tokens, top_k, gpu, fp16)
     # Pairs that name an earlier pair's expert, on average, among those that this layer holds.
     repeats = pairs * (pairs - top_k) * layer.experts / (2 * layer.routed_experts**2)
@@ -117,8 +123,14 @@ def _fills(layer: LayerSpec, gpu: Gpu) -> bool:
     return layer.experts * min(groups for groups, _ in _sizes(layer)) >= gpu.across_sms(gpu.wide_groups_per_sm)
 
 
-def _gemv_pairs(layer: LayerSpec, gpu: Gpu) -> int:
-    return gpu.gemv_pairs[1 if _fills(layer, gpu) else 2]
+def _takes_wgmma(layer: LayerSpec, gpu: Gpu, fp16: bool) -> bool:
+    return gpu.wgmma and not layer.portable and not two_passes(layer, layer.full_range_up, fp16)
+
+
+def _gemv_pairs(layer: LayerSpec, gpu: Gpu, fp16: bool) -> float:
+    if not _fills(layer, gpu):
+        return gpu.gemv_pairs[2]
+    return gpu.wgmma_pairs if _takes_wgmma(layer, gpu, fp16) else gpu.gemv_pairs[1]
 
 
 def _may_use_fp8(layer: LayerSpec) -> bool:
@@ -133,11 +145,11 @@ def uses_fp8(layer: LayerSpec, tokens: int, top_k: int) -> bool:
 def gemm(layer: LayerSpec, tokens: int, top_k: int, gpu: Gpu, fp16: bool) -> Wgmma | Mma:
     fp8 = uses_fp8(layer, tokens, top_k)
     pairs, twice = tokens * top_k / layer.routed_experts, two_passes(layer, layer.full_range_up, fp16)
-    if not gpu.wgmma or layer.portable or twice:
+    if not _takes_wgmma(layer, gpu, fp16):
         wide = (_fills(layer, gpu) or pairs > gpu.small_wgmma_pairs) and not twice
         return FP8_MMA if fp8 else mma(32 if pairs <= gpu.narrow_pairs else 64, wide, gpu)
-    if fp8:
-        return WIDE_FP8_WGMMA if pairs > _WIDE_FP8_PAIRS and min(layer.hidden, layer.inner) >= 2048 else FP8_WGMMA
+    if fp8:  # without a gate the activation has twice the values, and spills beside the widest tile
+        return WIDE_FP8_WGMMA if pairs > _WIDE_FP8_PAIRS and layer.gated else FP8_WGMMA
     if pairs <= gpu.narrow_pairs and _fills(layer, gpu):
         return NARROW_WGMMA
     return SMALL_WGMMA if pairs <= gpu.small_wgmma_pairs else LARGE_WGMMA

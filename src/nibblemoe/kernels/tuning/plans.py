@@ -48,10 +48,20 @@ class Wgmma:
     fp8: bool = False
     spare_shifts: bool = False  # pays where dequantising, not multiplying, sets the pace
     programs: int = 1  # on an SM. Two have half the registers each
+    streams: bool = False  # weights leave L2 before activations do, which pays where one tile reads them
 
     @property
     def tiling(self) -> Tiling:
         return Tiling(self.widths[-1], 32)
+
+    @property
+    def token_bytes(self) -> int:
+        """In a stage, which has 64 columns."""
+        return 64 if self.fp8 else 128
+
+    @property
+    def tile_bytes(self) -> int:
+        return self.widths[-1] * self.token_bytes
 
 
 @dataclass(frozen=True)

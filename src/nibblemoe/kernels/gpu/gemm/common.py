@@ -60,12 +60,6 @@ class GemmSpec:
         return self.block // 16
 
     @property
-    def long_epilogue(self) -> bool:
-        """Whether the activation needs more than one cheap transcendental for every two accumulators."""
-        kind = None if self.activation is None else self.activation.kind
-        return kind in ("erf", "situ") or (kind in ("sigmoid", "capped") and not self.gated)
-
-    @property
     def matrices(self) -> int:
         return 2 if self.gated else 1
 

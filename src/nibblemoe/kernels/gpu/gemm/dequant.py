@@ -46,13 +46,11 @@ def _scale_asm(float16: bool, full_range: bool) -> str:
 
 
 @gluon.jit
-def dequantize(
-    words: gl.tensor, scales: gl.tensor, tile: gl.tensor, dtype: gl.constexpr, SPEC: gl.constexpr
-) -> gl.tensor:
-    """Words [R, 128] of this tile and scale words [R, 32] to exact weights [R, g, t, half, 16], within each lane."""
+def _halves(
+    words: gl.tensor, scales: gl.tensor, tile: gl.tensor, FLOAT16: gl.constexpr, SPEC: gl.constexpr
+) -> gl.tuple:
+    """The bits of each word's eight weights."""
     R: gl.constexpr = words.shape[0]
-    FLOAT16: gl.constexpr = dtype == gl.float16 and not SPEC.full_range
-    kind: gl.constexpr = gl.float16 if FLOAT16 else gl.bfloat16
     selector = gl.zeros_like(scales) + (0x4040 + 0x0202 * tile)
     upper = gl.inline_asm_elementwise(
         _scale_asm(FLOAT16, SPEC.full_range), "=r,r,r", [scales, selector], gl.int32, True, 1
@@ -64,10 +62,34 @@ def dequantize(
     scale = gl.join(upper, lower)
     scale = gl.convert_layout(gl.join(scale, scale).reshape(R, 128), words.type.layout, assert_trivial=True)
     one = gl.num_programs(2) if SPEC.spare_shifts else 1
-    v0, v1, v2, v3, v4, v5, v6, v7 = gl.inline_asm_elementwise(
+    return gl.inline_asm_elementwise(
         codes_asm(FLOAT16, SPEC.full_range), "=h,=h,=h,=h,=h,=h,=h,=h,r,r,r,r", [words, scale, 8 * one, 17 * one],
         (gl.int16, gl.int16, gl.int16, gl.int16, gl.int16, gl.int16, gl.int16, gl.int16), True, 1,
     )  # fmt: skip
+
+
+@gluon.jit
+def weight_registers(
+    words: gl.tensor, scales: gl.tensor, tile: gl.tensor, dtype: gl.constexpr, SPEC: gl.constexpr
+) -> gl.tuple:
+    """Words [R, 128] of this tile and scale words [R, 32] to each word's four pairs of exact weights."""
+    halves = _halves(words, scales, tile, dtype == gl.float16, SPEC)
+    pairs: gl.tuple = ()
+    for pair in gl.static_range(4):
+        both = halves[2 * pair], halves[2 * pair + 1]
+        pairs += (gl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", both, gl.int32, True, 1),)
+    return pairs
+
+
+@gluon.jit
+def dequantize(
+    words: gl.tensor, scales: gl.tensor, tile: gl.tensor, dtype: gl.constexpr, SPEC: gl.constexpr
+) -> gl.tensor:
+    """The same as [R, g, t, half, 16], within each lane."""
+    R: gl.constexpr = words.shape[0]
+    FLOAT16: gl.constexpr = dtype == gl.float16 and not SPEC.full_range
+    kind: gl.constexpr = gl.float16 if FLOAT16 else gl.bfloat16
+    v0, v1, v2, v3, v4, v5, v6, v7 = _halves(words, scales, tile, FLOAT16, SPEC)
     even = gl.join(gl.join(v0, v4), gl.join(v2, v6))
     odd = gl.join(gl.join(v1, v5), gl.join(v3, v7))
     return gl.join(even, odd).reshape(R, 8, 4, 2, 16).to(kind, bitcast=True)

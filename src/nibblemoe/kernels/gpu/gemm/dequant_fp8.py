@@ -58,8 +58,8 @@ def make_table(dtype: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def dequantize_fp8(words: gl.tensor, scales: gl.tensor, table: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
-    """Words [4, 128] of this tile and scale words [4, 32] to weights [4, g, t, half, r, 4], within each lane."""
+def fp8_registers(words: gl.tensor, scales: gl.tensor, table: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
+    """Words [4, 128] of this tile and scale words [4, 32] to each word's first four weights, and its last four."""
     selector = gl.zeros_like(scales) + (0x4440 + 2 * TILE)
     upper = gl.inline_asm_elementwise(
         _READ_TABLE, "=r,=r,r,r,r", [scales, selector, table], (gl.int32, gl.int32), True, 1
@@ -70,7 +70,13 @@ def dequantize_fp8(words: gl.tensor, scales: gl.tensor, table: gl.tensor, TILE: 
     )
     two = 2 * gl.num_programs(2)  # unknown to ptxas, which would make shifts of it and crowd the integer pipe
     operands = words, _for_each_word(upper[0], lower[0], words), _for_each_word(upper[1], lower[1], words), two
-    first, second = gl.inline_asm_elementwise(_LOOK_UP, "=r,=r,r,r,r,r", operands, (gl.int32, gl.int32), True, 1)
+    return gl.inline_asm_elementwise(_LOOK_UP, "=r,=r,r,r,r,r", operands, (gl.int32, gl.int32), True, 1)
+
+
+@gluon.jit
+def dequantize_fp8(words: gl.tensor, scales: gl.tensor, table: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
+    """The same as weights [4, g, t, half, r, 4], within each lane."""
+    first, second = fp8_registers(words, scales, table, TILE)
     fours = gl.join(first, second)
     fours = gl.join(gl.join(fours, fours), gl.join(fours, fours)).reshape(4, 1024)
     fours = gl.convert_layout(fours, gl.BlockedLayout([1, 32], [1, 32], [4, 1], [1, 0]), assert_trivial=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from nibblemoe.kernels.gpu.gemm import block_scaled, gemv, mma, wgmma
+from nibblemoe.kernels.gpu.gemm import block_scaled, gemv, mma, wgmma, wgmma_stages
 from nibblemoe.kernels.gpu.gemm.common import GemmSpec
 from nibblemoe.kernels.gpu.quant.inputs import Rows, prepare_groups
 from nibblemoe.kernels.gpu.runtime.launch import Launch
@@ -75,7 +75,8 @@ def gemm_launch(
         if isinstance(plan, Mma):
             return Launch(mma.mma_gemm, (-(-groups // (mma.WARPS * plan.groups)), capacity, 1), mma.WARPS, sized, known)
         grid = min(plan.programs * gpu.num_sms, capacity * -(-groups // wgmma.GROUPS)), 1, 1
-        return Launch(wgmma.wgmma_gemm, grid, wgmma.WARPS, (*sized, capacity), known, registers=wgmma.registers(plan))
+        launch = Launch(wgmma.wgmma_gemm, grid, wgmma.WARPS, (*sized, capacity), known)
+        return launch._replace(registers=wgmma.registers(plan), shared_bytes=wgmma_stages.shared_bytes(gemm.spec, plan))
     rows = gemm.spec.matrices * layout.padded(out.shape[1])
     return Launch(
         block_scaled.block_scaled_gemm,

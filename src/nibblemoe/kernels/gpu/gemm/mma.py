@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
+from nibblemoe.kernels.gpu.gemm import store
 from nibblemoe.kernels.gpu.gemm.common import load_factors, mma, slot_of
 from nibblemoe.kernels.gpu.gemm.dequant_fp8 import make_table
 from nibblemoe.kernels.gpu.gemm.staging import (
@@ -18,12 +19,11 @@ from nibblemoe.kernels.gpu.gemm.staging import (
     locate_records,
     operand,
     operand_layout,
-    store_tile,
     token_copy_layout,
     token_shared_layout,
 )
 from nibblemoe.kernels.gpu.runtime import pdl
-from nibblemoe.kernels.gpu.runtime.primitives import axes
+from nibblemoe.kernels.gpu.runtime.primitives import axes, opaque
 from nibblemoe.kernels.gpu.runtime.tile_list import read_tile
 
 WARPS = 4
@@ -69,6 +69,7 @@ def _compute_tile(
     buffers: gl.tuple, sources: gl.tuple, steps: gl.tensor, target: gl.tuple, factors: gl.tensor, position: gl.tuple,
     UNITS: gl.constexpr, SPEC: gl.constexpr, PLAN: gl.constexpr,
 ) -> None:  # fmt: skip
+    out, bias, input_weights, groups = target
     expert, group, first, pairs = position
     STAGES: gl.constexpr = PLAN.stages
     UNIT: gl.constexpr = PLAN.unit
@@ -87,10 +88,15 @@ def _compute_tile(
         stage, free = gl.where(stage == STAGES - 1, 0, stage + 1), stage
     for index in gl.static_range(UNITS * PLAN.groups):
         done, rows = index // PLAN.groups * UNIT, group + index % PLAN.groups * 4
-        store_tile(
-            acc[2 * index], acc[2 * index + 1], target, factor, expert, rows, first + done * SPEC.row_step,
-            pairs - done, SPEC,
-        )  # fmt: skip
+        sums = store.by_warp(acc[2 * index], acc[2 * index + 1])
+        start, left = first + done * SPEC.row_step, pairs - done
+        if input_weights is None:
+            weights = None
+        else:
+            pair = store.pairs_of(sums)
+            weights = gl.load(input_weights + (start + (pair & 6)) + (pair & -7), (pair & -7) < left - (pair & 6), 0.0)
+        biases = None if bias is None else store.load_bias(bias, sums, expert, rows, groups)
+        store.store_tile(sums, factor, weights, biases, (out, opaque(groups), rows, start, left), 0, SPEC)
 
 
 @gluon.jit

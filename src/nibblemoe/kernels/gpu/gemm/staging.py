@@ -1,16 +1,13 @@
-"""What the large-batch kernels share: weights and tokens pass through shared memory, and four warps compute 128 rows.
-
-Warp w takes record w of each step, so it holds two accumulators, and stores its results straight from registers.
-"""
+"""Weights and tokens on their way through Gluon's shared memory, for four warps. Warp w takes record w of a step."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from nibblemoe.kernels.gpu.gemm.common import CODE_WORDS, epilogue
+from nibblemoe.kernels.gpu.gemm.common import CODE_WORDS
 from nibblemoe.kernels.gpu.gemm.dequant import dequantize
 from nibblemoe.kernels.gpu.gemm.dequant_fp8 import dequantize_fp8
-from nibblemoe.kernels.gpu.runtime.primitives import axes, opaque
+from nibblemoe.kernels.gpu.runtime.primitives import axes
 
 copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
@@ -100,42 +97,3 @@ def operand(
     else:
         a = a.permute(0, 3, 1, 4, 2, 5).reshape(64, 64)
         return gl.convert_layout(a, operand_layout(0, layout, dtype), assert_trivial=True)
-
-
-@gluon.constexpr_function
-def _output_layout(pairs: int, each: int) -> gl.DistributedLinearLayout:
-    """[pairs, 32 each]: a lane holds `each` adjacent outputs of a pair."""
-    registers = [[0, 1 << bit] for bit in range(each.bit_length() - 1)]
-    registers += [[1, 0]] + [[1 << bit, 0] for bit in range(3, pairs.bit_length() - 1)]
-    lanes = [[2, 0], [4, 0], [0, each], [0, 2 * each], [0, 4 * each]]
-    return gl.DistributedLinearLayout(registers, lanes, [[0, 8 * each], [0, 16 * each]], [], [pairs, 32 * each])
-
-
-@gluon.jit
-def store_tile(
-    acc0: gl.tensor, acc1: gl.tensor, target: gl.tuple, factors: gl.tuple, expert: gl.tensor, group: gl.tensor,
-    first: gl.tensor, pairs: gl.tensor, SPEC: gl.constexpr,
-) -> None:  # fmt: skip
-    """The epilogue of both accumulators [64, BLOCK_N] of row groups `group` and on, for `pairs` rows from `first`."""
-    out, bias, input_weights, groups = target
-    BLOCK_N: gl.constexpr = acc0.shape[1]
-    EACH: gl.constexpr = 4 // SPEC.matrices
-    acc = gl.join(acc0, acc1).reshape(4, 16, BLOCK_N, 2).permute(0, 3, 1, 2).reshape(128, BLOCK_N)
-    pair = gl.arange(0, BLOCK_N, gl.SliceLayout(0, acc.type.layout))
-    if input_weights is None:
-        weight = None
-    else:
-        weight = gl.load(input_weights + (first + (pair & 6)) + (pair & -7), (pair & -7) < pairs - (pair & 6), 0.0)
-    warp = gl.arange(0, 128, gl.SliceLayout(1, acc.type.layout)) // 32
-    first_row = (expert * groups + gl.minimum(group, groups - 1 - warp)) * 32  # rows past the end are not stored
-    values = epilogue(acc, factors, weight, bias, first_row, SPEC).to(out.dtype.element_ty)
-    values = values.reshape(4, EACH, 8, BLOCK_N).permute(3, 0, 2, 1).reshape(BLOCK_N, 32 * EACH)
-    values = gl.convert_layout(values, _output_layout(BLOCK_N, EACH), assert_trivial=True)
-    sorted_row, column = axes(BLOCK_N, 32 * EACH, _output_layout(BLOCK_N, EACH))
-    # A row is split into its lane's part and a constant, so that no row or offset needs a register of its own.
-    stride = opaque(groups) * (8 * EACH)
-    column += group * (8 * EACH)
-    left = gl.where(column < stride, pairs - (sorted_row & 6), 0)
-    lane_rows = out + ((first + (sorted_row & 6) * SPEC.row_step) * stride + column)
-    rest = ((sorted_row & -7) * SPEC.row_step).to(gl.int64)
-    gl.store(lane_rows + rest * stride.to(gl.int64), values, (sorted_row & -7) < left)

@@ -1,13 +1,13 @@
 """Many pairs an expert, on Hopper: weights are dequantised into the register operand of wgmma.
 
 The kernel is persistent and warp-specialised. A program works through items of 256 rows by one tile of pairs. The
-producer warpgroup copies each step's weights and tokens into a shared-memory pipeline. Two consumers multiply 128 rows
-each and are free to drift apart, so one's epilogue hides behind the other's mainloop. The mainloop exists once for each
-BLOCK_N, and an item runs the narrowest that holds its pairs.
+producer warpgroup copies each step's weights and tokens into a shared-memory pipeline. Two consumer warpgroups multiply
+128 rows each and are free to drift apart, so one's epilogue hides behind the other's mainloop. The mainloop exists once
+for each BLOCK_N, and an item runs the narrowest that holds its pairs. All share one epilogue.
 
 A consumer's second tile is dequantised while the first one's wgmma runs. No wgmma is in flight across the loop's back
-edge, where ptxas would reuse its operand registers. An item's description comes through the pipeline with its first
-stage, so the consumers never wait for global memory; an empty item ends the work.
+edge, where ptxas would keep the operands of every mainloop in registers at once. An item's description comes through
+the pipeline with its first stage; an empty item ends the work.
 """
 
 from triton.experimental import gluon
@@ -15,28 +15,19 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
+from nibblemoe.kernels.gpu.gemm import store, warpgroup, wgmma_stages
 from nibblemoe.kernels.gpu.gemm.common import slot_of
-from nibblemoe.kernels.gpu.gemm.dequant_fp8 import make_table
-from nibblemoe.kernels.gpu.gemm.staging import (
-    allocate_records,
-    copy_async,
-    copy_records,
-    load_records,
-    locate_records,
-    operand,
-    operand_layout,
-    store_tile,
-    token_copy_layout,
-    token_shared_layout,
-)
+from nibblemoe.kernels.gpu.gemm.dequant import weight_registers
+from nibblemoe.kernels.gpu.gemm.dequant_fp8 import fp8_registers, make_table
 from nibblemoe.kernels.gpu.runtime import pdl, pipeline
-from nibblemoe.kernels.gpu.runtime.primitives import axes, exit_warp, opaque
+from nibblemoe.kernels.gpu.runtime.primitives import exit_warp, opaque
 from nibblemoe.kernels.gpu.runtime.tile_list import read_tile
 from nibblemoe.kernels.tuning.plans import Wgmma
 
-WARPS = 4  # in each of the three roles
-GROUPS = 8  # of 32 rows, in an item
+WARPS = 4  # of the producer
+GROUPS = 8  # of 32 rows in an item, one for each consumer warp
 _RECIPROCAL = gl.constexpr("div.u64 $0, 1 << 40, $1; add.u64 $0, $0, 1;")  # as PTX, so that it runs once, and early
+_SHUFFLE = gl.constexpr("shfl.sync.idx.b32 $0, $1, $2, 31, -1;")
 
 
 def registers(plan: Wgmma) -> int | None:
@@ -46,7 +37,7 @@ def registers(plan: Wgmma) -> int | None:
 
 @gluon.constexpr_function
 def _is_tight(plan: Wgmma) -> bool:
-    """Whether its accumulators leave the producer few registers."""
+    """Whether its accumulators leave few registers."""
     return plan.widths[-1] > 160
 
 
@@ -54,27 +45,6 @@ def _is_tight(plan: Wgmma) -> bool:
 def _consumer_registers(plan: Wgmma) -> int:
     """A producer has the rest: 32 where an SM has two programs, 24 beside the widest tiles, and else 40."""
     return 104 if plan.programs == 2 else 240 if _is_tight(plan) else 232
-
-
-@gluon.constexpr_function
-def _parts(width: int) -> int:
-    """Tensors are powers of two, so a width is multiplied as the sum of its binary digits."""
-    return width.bit_count()
-
-
-@gluon.constexpr_function
-def _part_width(width: int, part: int) -> int:
-    return [1 << bit for bit in range(8, 2, -1) if width >> bit & 1][part]
-
-
-@gluon.constexpr_function
-def _part_start(width: int, part: int) -> int:
-    return width & -2 * _part_width(width, part)
-
-
-@gluon.constexpr_function
-def _acc_layout(width: int, part: int, dtype: gl.dtype) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _part_width(width, part), 256 // dtype.primitive_bitwidth])
 
 
 @gluon.constexpr_function
@@ -92,12 +62,6 @@ def _widest(plan: Wgmma) -> int:
     return plan.widths[-1]
 
 
-@gluon.constexpr_function
-def _rest(plan: Wgmma) -> int:
-    """The rows of a second buffer of tokens, for what the first, a power of two, leaves of the widest tile."""
-    return max(32, plan.widths[-1] - (1 << plan.widths[-1].bit_length() - 1))
-
-
 @gluon.jit
 def _item(work: gl.tuple, turn: gl.tensor) -> gl.tuple:
     """The tile and the first row group. Programs take items back and forth, to even out a list from wide to narrow."""
@@ -109,37 +73,39 @@ def _item(work: gl.tuple, turn: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _token_rows(
-    buffers: gl.tuple, stage: gl.tensor, START: gl.constexpr, COUNT: gl.constexpr
-) -> gl.shared_memory_descriptor:
-    FIRST: gl.constexpr = buffers[2].shape[1]
-    if START < FIRST:
-        return buffers[2].index(stage).slice(START, COUNT)
-    else:
-        return buffers[3].index(stage).slice(START - FIRST, COUNT)
+def _first_record(
+    weights: gl.tensor, slot: gl.tensor, group: gl.tensor, work: gl.tuple, SPEC: gl.constexpr
+) -> gl.tensor:
+    """The last row group of a matrix stands in for those after it."""
+    groups, steps, _ = work
+    before = (slot * groups + gl.minimum(group, groups - 1)).to(gl.uint32).to(gl.int64)
+    return weights + before * (steps * SPEC.record).to(gl.uint32).to(gl.int64)
 
 
 @gluon.jit
 def _producer(
-    buffers: gl.tuple, barriers: gl.tensor, work: gl.tuple, tiles: gl.tensor, capacity: gl.tensor, x: gl.tensor,
+    stages: gl.tensor, barriers: gl.tensor, work: gl.tuple, tiles: gl.tensor, capacity: gl.tensor, x: gl.tensor,
     weights: gl.tensor, factors: gl.tensor, slots: gl.tensor, row_to_token: gl.tensor,
     SPEC: gl.constexpr, PLAN: gl.constexpr,
 ) -> None:  # fmt: skip
-    groups, steps, _ = work
-    CHUNKS: gl.constexpr = _widest(PLAN) // 32
+    steps = work[1]
+    ROWS: gl.constexpr = 128 * 16 // PLAN.token_bytes  # that one instruction of every thread copies
+    pair, column, place = wgmma_stages.token_pieces(PLAN)
+    warp = wgmma_stages.own_warp()
     state, turn = (gl.to_tensor(0), gl.to_tensor(0)), 0
     tile, group = _item(work, turn)
     expert, first, pairs = read_tile(tiles, tile, capacity)
     while pairs > 0:
-        located = locate_records(weights, slot_of(slots, expert), group, groups, steps, 8, SPEC)
-        pair, column = axes(32, 64, token_copy_layout(x.dtype.element_ty))
+        slot = slot_of(slots, expert)
+        upper = _first_record(weights, slot, group + warp, work, SPEC)
+        lower = _first_record(weights, slot, group + warp + 4, work, SPEC)
         offsets: gl.tuple = ()
-        for chunk in gl.static_range(CHUNKS):
-            row = opaque(first + 32 * chunk * SPEC.row_step) + pair * SPEC.row_step
-            token = row if row_to_token is None else gl.load(row_to_token + row, pair < pairs - 32 * chunk, 0)
+        for at in gl.static_range(0, _widest(PLAN), ROWS):
+            row = opaque(first + at * SPEC.row_step) + pair * SPEC.row_step
+            token = row if row_to_token is None else gl.load(row_to_token + row, pair < pairs - at, 0)
             if not _is_tight(PLAN):
                 offsets += (token * steps * 64 + column,)
-            elif chunk % 2 == 0:
+            elif at // ROWS % 2 == 0:
                 offsets += (token & 0xFFFF,)
             else:  # two rows to a register, since a call has at most 2^16
                 offsets = offsets[:-1] + (opaque(offsets[-1] | token << 16),)
@@ -151,15 +117,19 @@ def _producer(
         for step in range(steps):
             now, left = opaque(step), opaque(pairs) - pair
             pipeline.producer_acquire(barriers, state)
-            copy_records(buffers, state[0], located, now, SPEC)
-            for chunk in gl.static_range(CHUNKS):
-                if chunk == 0 or pairs > 32 * chunk:
-                    if _is_tight(PLAN):
-                        offset = (opaque(offsets[chunk // 2]) >> chunk % 2 * 16 & 0xFFFF) * steps * 64 + column
-                    else:
-                        offset = offsets[chunk]
-                    source = x + (offset + now * 64).to(gl.uint32)
-                    copy_async(_token_rows(buffers, state[0], 32 * chunk, 32), source, left > 32 * chunk)
+            stage = stages + state[0] * wgmma_stages.stage_bytes(SPEC, PLAN)
+            sources = upper + now * SPEC.record, lower + now * SPEC.record
+            wgmma_stages.copy_records(stage, warp, sources, pipeline.full_barrier(barriers, state), SPEC, PLAN)
+            for chunk in gl.static_range(0, _widest(PLAN), 32):
+                if chunk == 0 or pairs > chunk:
+                    for at in gl.static_range(chunk, min(chunk + 32, _widest(PLAN)), ROWS):
+                        if _is_tight(PLAN):
+                            token = opaque(offsets[at // ROWS // 2]) >> at // ROWS % 2 * 16 & 0xFFFF
+                            offset = token * steps * 64 + column
+                        else:
+                            offset = opaque(offsets[at // ROWS])
+                        source = x + now * 64 + offset.to(gl.uint32)
+                        wgmma_stages.copy_tokens(stage + place, source, left, at, PLAN)
             pipeline.producer_commit(barriers, state)
             state = pipeline.advance(state, PLAN.stages)
         expert, first, pairs = following
@@ -172,115 +142,106 @@ def _producer(
 
 
 @gluon.jit
-def _issue_wgmma(a: gl.tensor, buffers: gl.tuple, stage: gl.tensor, acc: gl.tuple, BLOCK_N: gl.constexpr) -> gl.tuple:
-    dtype: gl.constexpr = buffers[2].dtype
-    running: gl.tuple = ()
-    for part in gl.static_range(_parts(BLOCK_N)):
-        tokens = _token_rows(buffers, stage, _part_start(BLOCK_N, part), _part_width(BLOCK_N, part)).permute((1, 0))
-        same = gl.convert_layout(a, operand_layout(0, _acc_layout(BLOCK_N, part, dtype), dtype), assert_trivial=True)
-        running += (hopper.warpgroup_mma(same, tokens, acc[part], is_async=True),)
-    return running
-
-
-@gluon.jit
-def _records(
-    buffers: gl.tuple, barriers: gl.tensor, state: gl.tuple, HALF: gl.constexpr, SPEC: gl.constexpr
-) -> gl.tuple:
+def _records(shared: gl.tuple, state: gl.tuple, SPEC: gl.constexpr, PLAN: gl.constexpr) -> gl.tuple:
+    stages, barriers, _ = shared
     pipeline.consumer_wait(barriers, state)
-    codes, scales = buffers[0].index(state[0]), buffers[1].index(state[0])
-    return load_records(codes.slice(4 * HALF, 4), scales.slice(4 * HALF, 4), SPEC)
-
-
-@gluon.jit
-def _mainloop_step(
-    buffers: gl.tuple, barriers: gl.tensor, carried: gl.tuple,
-    HALF: gl.constexpr, BLOCK_N: gl.constexpr, SPEC: gl.constexpr, PLAN: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
-    """Accumulate one stage. While the last wgmma drains, the next stage's weights load, of this item or not."""
-    state, records, acc0, acc1 = carried
-    dtype: gl.constexpr = buffers[2].dtype
-    layout: gl.constexpr = _acc_layout(BLOCK_N, 0, dtype)
     hopper.fence_async_shared()  # cp.async wrote the tokens, and wgmma reads them through another proxy
-    acc0 = _issue_wgmma(operand(records, buffers[4], 0, dtype, layout, SPEC), buffers, state[0], acc0, BLOCK_N)
-    acc1 = _issue_wgmma(operand(records, buffers[4], 1, dtype, layout, SPEC), buffers, state[0], acc1, BLOCK_N)
-    following = pipeline.advance(state, PLAN.stages)
-    records = _records(buffers, barriers, following, HALF, SPEC)
-    done = hopper.warpgroup_mma_wait(0, acc0 + acc1)
-    pipeline.consumer_release(barriers, state)
-    return following, records, done[: _parts(BLOCK_N)], done[_parts(BLOCK_N) :]
+    return wgmma_stages.load_records(stages + state[0] * wgmma_stages.stage_bytes(SPEC, PLAN), SPEC, PLAN)
 
 
 @gluon.jit
-def _halves(pieces: gl.tuple) -> gl.tuple:
-    halves: gl.tuple = ()
-    for index in gl.static_range(len(pieces)):
-        halves += gl.split(pieces[index].reshape(64, 2, pieces[index].shape[1] // 2).permute(0, 2, 1))
-    return halves
+def _operand(
+    records: gl.tuple, table: gl.tensor, TILE: gl.constexpr, dtype: gl.constexpr, SPEC: gl.constexpr
+) -> gl.tuple:
+    if dtype == gl.float8e4nv:
+        return fp8_registers(records[TILE], records[2], table, TILE)
+    else:
+        return weight_registers(records[TILE], records[2], TILE, dtype, SPEC)
+
+
+@gluon.jit
+def _mainloop(
+    shared: gl.tuple, state: gl.tuple, records: gl.tuple, acc: gl.tuple, steps: gl.tensor, dtype: gl.constexpr,
+    BLOCK_N: gl.constexpr, SPEC: gl.constexpr, PLAN: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """The sums of the first BLOCK_N pairs. While a step's wgmma drains, the next records load, of this item or not."""
+    USED: gl.constexpr = BLOCK_N // 8
+    stages, barriers, table = shared
+    acc0, acc1 = acc[0][:USED], acc[1][:USED]
+    for step in range(gl.maximum(steps, 1)):  # known to run
+        tokens_16 = (stages >> 4) + state[0] * (wgmma_stages.stage_bytes(SPEC, PLAN) // 16)
+        acc0 = warpgroup.multiply(_operand(records, table, 0, dtype, SPEC), tokens_16, acc0, step, dtype)
+        acc1 = warpgroup.multiply(_operand(records, table, 1, dtype, SPEC), tokens_16, acc1, step, dtype)
+        following = pipeline.advance(state, PLAN.stages)
+        records = _records(shared, following, SPEC, PLAN)
+        done = warpgroup.wait(acc0 + acc1)
+        pipeline.consumer_release(barriers, state)
+        state, acc0, acc1 = following, done[:USED], done[USED:]
+    return state, records, (acc0 + acc[0][USED:], acc1 + acc[1][USED:])
+
+
+@gluon.jit
+def _sums(acc: gl.tuple, START: gl.constexpr) -> gl.tensor:
+    return store.by_warp(warpgroup.as_matrix(acc[0], START), warpgroup.as_matrix(acc[1], START))
+
+
+@gluon.jit
+def _epilogue_operands(
+    bias: gl.tensor, input_weights: gl.tensor, acc: gl.tuple, expert: gl.tensor, target: gl.tuple, PLAN: gl.constexpr
+) -> gl.tuple:
+    """Any bias; and any input weights, in a register for every 32 pairs, of which lane i has pair i."""
+    _, groups, group, first, pairs = target
+    biases: gl.tuple = () if bias is None else (store.load_bias(bias, _sums(acc, 0), expert, group, groups),)
+    weights: gl.tuple = ()
+    if input_weights is not None:
+        lane = gl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], gl.int32, False, 1)
+        for at in gl.static_range(0, _widest(PLAN), 32):
+            weights += (gl.load(input_weights + first + lane + at, lane < pairs - at, 0.0),)
+    return biases, weights
 
 
 @gluon.jit
 def _epilogue(
-    acc0: gl.tensor, acc1: gl.tensor, target: gl.tuple, factors: gl.tuple, position: gl.tuple, SPEC: gl.constexpr,
-    IN_PIECES: gl.constexpr,
-) -> None:  # fmt: skip
-    """A long epilogue takes 16 pairs at a time, behind branches: ptxas would start all of it at once, and spill."""
-    expert, group, first, pairs = position
-    if IN_PIECES:
-        pieces0, pieces1 = (acc0,), (acc1,)
-        for level in gl.static_range(3):
-            if acc0.shape[1] > 16 << level:
-                pieces0, pieces1 = _halves(pieces0), _halves(pieces1)
-        for index in gl.static_range(len(pieces0)):
-            if opaque(pairs) > 16 * index:
-                done = 16 * index
-                store_tile(
-                    pieces0[index], pieces1[index], target, factors, expert, group, first + done, pairs - done, SPEC
-                )
-    else:
-        store_tile(acc0, acc1, target, factors, expert, group, first, pairs, SPEC)
+    acc: gl.tuple, factors: gl.tuple, operands: gl.tuple, target: gl.tuple, SPEC: gl.constexpr, PLAN: gl.constexpr
+) -> None:
+    """16 pairs at a time, as far as the tile has any."""
+    biases, by_lane = operands
+    for at in gl.static_range(0, _widest(PLAN), 16):
+        if at == 0 or opaque(target[4]) > at:
+            sums = _sums(acc, at)
+            if len(by_lane) == 0:
+                weights = None
+            else:
+                given = by_lane[at // 32], store.pairs_of(sums) + at % 32
+                weights = gl.inline_asm_elementwise(_SHUFFLE, "=f,f,r", given, gl.float32, False, 1)
+            store.store_tile(sums, factors, weights, None if len(biases) == 0 else biases[0], target, at, SPEC)
 
 
 @gluon.jit
-def _consume_item(
-    buffers: gl.tuple, barriers: gl.tensor, state: gl.tuple, records: gl.tuple, steps: gl.tensor, item: gl.tuple,
-    target: gl.tuple, HALF: gl.constexpr, BLOCK_N: gl.constexpr, SPEC: gl.constexpr, PLAN: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
-    PARTS: gl.constexpr = _parts(BLOCK_N)
-    zeros: gl.tuple = ()
-    for part in gl.static_range(PARTS):
-        zeros += (gl.zeros([64, _part_width(BLOCK_N, part)], gl.float32, _acc_layout(BLOCK_N, part, buffers[2].dtype)),)
-    carried = state, records, zeros, zeros
-    for _ in range(gl.maximum(steps, 1)):  # known to run, which saves clearing the accumulators twice
-        carried = _mainloop_step(buffers, barriers, carried, HALF, BLOCK_N, SPEC, PLAN)
-    state, records, acc0, acc1 = carried
-    tile, factors, group = item
-    expert, first, pairs = tile
-    for part in gl.static_range(PARTS):
-        done = _part_start(BLOCK_N, part)
-        position = expert, group + 4 * HALF, first + done * SPEC.row_step, pairs - done
-        _epilogue(acc0[part], acc1[part], target, factors, position, SPEC, SPEC.long_epilogue or BLOCK_N > 160)
-    return state, records
-
-
-@gluon.jit
-def _consumer(
-    buffers: gl.tuple, barriers: gl.tensor, work: gl.tuple, out: gl.tensor, bias: gl.tensor, input_weights: gl.tensor,
-    HALF: gl.constexpr, SPEC: gl.constexpr, PLAN: gl.constexpr,
+def _consumers(
+    shared: gl.tuple, work: gl.tuple, out: gl.tensor, bias: gl.tensor, input_weights: gl.tensor, dtype: gl.constexpr,
+    SPEC: gl.constexpr, PLAN: gl.constexpr,
 ) -> None:  # fmt: skip
     groups, steps, _ = work
     state, turn = (gl.to_tensor(0), gl.to_tensor(0)), 0
-    records = _records(buffers, barriers, state, HALF, SPEC)
-    tile, factors = pipeline.announced(barriers, state, SPEC.factors)
+    records = _records(shared, state, SPEC, PLAN)
+    tile, factors = pipeline.announced(shared[1], state, SPEC.factors)
+    acc = warpgroup.zeros(_widest(PLAN)), warpgroup.zeros(_widest(PLAN))
     while tile[2] > 0:
-        item = tile, factors, _item(work, turn)[1]
+        expert, first, pairs = tile
+        target = out, groups, _item(work, turn)[1], first, pairs
+        if not _is_tight(PLAN):  # they load during the mainloop
+            operands = _epilogue_operands(bias, input_weights, acc, expert, target, PLAN)
         for index in gl.static_range(_widths(PLAN)):
-            if (tile[2] > _width(PLAN, index - 1)) & (tile[2] <= _width(PLAN, index)):
-                state, records = _consume_item(
-                    buffers, barriers, state, records, steps, item, (out, bias, input_weights, groups),
-                    HALF, _width(PLAN, index), SPEC, PLAN,
-                )  # fmt: skip
+            if (pairs > _width(PLAN, index - 1)) & (pairs <= _width(PLAN, index)):
+                state, records, acc = _mainloop(
+                    shared, state, records, acc, steps, dtype, _width(PLAN, index), SPEC, PLAN
+                )
+        if _is_tight(PLAN):
+            operands = _epilogue_operands(bias, input_weights, acc, expert, target, PLAN)
+        _epilogue(acc, factors, operands, target, SPEC, PLAN)
         turn += 1
-        tile, factors = pipeline.announced(barriers, state, SPEC.factors)
+        tile, factors = pipeline.announced(shared[1], state, SPEC.factors)
     exit_warp()
 
 
@@ -291,14 +252,10 @@ def wgmma_gemm(
     capacity: gl.tensor, SPEC: gl.constexpr, PLAN: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """Without `row_to_token`, x is in sorted order, as `out` is."""
-    STAGES: gl.constexpr = PLAN.stages
     dtype: gl.constexpr = x.dtype.element_ty
-    buffers = allocate_records(STAGES, 8, SPEC) + (
-        gl.allocate_shared_memory(dtype, [STAGES, _part_width(_widest(PLAN), 0), 64], token_shared_layout(dtype)),
-        gl.allocate_shared_memory(dtype, [STAGES, _rest(PLAN), 64], token_shared_layout(dtype)),
-        make_table(dtype),
-    )
-    barriers = pipeline.create(STAGES)
+    stages, table = wgmma_stages.locate(SPEC, PLAN), make_table(dtype)
+    barriers = pipeline.create(PLAN.stages)
+    hopper.fence_async_shared()  # bulk copies reach the barriers through another proxy
     blocks = ((groups + 7) // 8).to(gl.int64)
     work = groups, steps, gl.inline_asm_elementwise(_RECIPROCAL, "=l,l", [blocks], gl.int64, False, 1)
     pdl.wait(PDL)
@@ -306,11 +263,10 @@ def wgmma_gemm(
         [
             (
                 _producer,
-                (buffers, barriers, work, tiles, capacity, x, weights, factors, slots, row_to_token, SPEC, PLAN),
+                (stages, barriers, work, tiles, capacity, x, weights, factors, slots, row_to_token, SPEC, PLAN),
             ),
-            (_consumer, (buffers, barriers, work, out, bias, input_weights, 0, SPEC, PLAN)),
-            (_consumer, (buffers, barriers, work, out, bias, input_weights, 1, SPEC, PLAN)),
+            (_consumers, ((stages, barriers, table), work, out, bias, input_weights, dtype, SPEC, PLAN)),
         ],
-        [4, 4],
-        [_consumer_registers(PLAN), _consumer_registers(PLAN)],
+        [8],
+        [_consumer_registers(PLAN)],
     )

@@ -50,15 +50,20 @@ def _count(base: gl.tensor, expert: gl.tensor, RANK: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _load_ids(ids: gl.tensor, pair: gl.tensor, end: gl.tensor, experts: gl.tensor) -> gl.tensor:
-    expert = gl.load(ids + pair, pair < end, -1)
+def _local(expert: gl.tensor, experts: gl.tensor) -> gl.tensor:
     return gl.where((expert >= 0) & (expert < experts), expert, -1).to(gl.int32)
 
 
 @gluon.jit
 def _count_range(base: gl.tensor, ids: gl.tensor, start: gl.tensor, end: gl.tensor, experts: gl.tensor) -> None:
-    for first in range(start, end, 4 * CHUNK):
-        _count(base, _load_ids(ids, first + gl.arange(0, 4 * CHUNK, _SPREAD), end, experts), False)
+    """The next ids load while these are counted, since the copy of x keeps memory busy."""
+    if start < end:
+        pair = gl.arange(0, 4 * CHUNK, _SPREAD)
+        loaded = gl.load(ids + start + pair, pair < end - start, -1)
+        for following in range(start + 4 * CHUNK, end + 4 * CHUNK, 4 * CHUNK):
+            expert = _local(loaded, experts)
+            loaded = gl.load(ids + following + pair, pair < end - following, -1)
+            _count(base, expert, False)
 
 
 @gluon.jit
@@ -122,7 +127,7 @@ def sort_pairs(
     if gl.program_id(0) <= chunks:
         start = gl.maximum(gl.program_id(0) - 1, 0) * CHUNK
         pair = start + gl.arange(0, CHUNK, _SPREAD)
-        expert = _load_ids(ids, pair, pairs, experts)
+        expert = _local(gl.load(ids + pair, pair < pairs, -1), experts)
         barrier()
         _count_range(base, ids, 0, start, experts)
         barrier()

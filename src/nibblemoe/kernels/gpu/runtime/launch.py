@@ -17,12 +17,13 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import cache
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime import driver
 from triton.runtime.cache import triton_key
@@ -64,11 +65,12 @@ class Launch(NamedTuple):
     stages: int = 3  # of the loops that Triton pipelines
     last: bool = False  # as in `Pdl`. A caller that follows this launch with another of ours can clear it
     registers: int | None = None  # the most for a thread
+    shared_bytes: int = 0  # after those that Triton allocates
 
     def variant(self) -> tuple[Any, ...]:
         """Equal for launches that share a binary."""
         types = [getattr(argument, "dtype", argument is None) for argument in self.arguments]
-        options = self.warps, self.unaligned, self.stages, self.last, self.registers
+        options = self.warps, self.unaligned, self.stages, self.last, self.registers, self.shared_bytes
         return id(self.kernel), self.constants, *options, *types
 
 
@@ -79,8 +81,10 @@ _changes: ContextVar[tuple[_Change, ...]] = ContextVar("changes", default=())
 def cache_key(function: JITCallable) -> str:
     """Older Tritons give a key that depends on which helpers were hashed before, and so miss their own disk cache."""
     if function.hash is None:
-        for name in function.fn.__code__.co_names:
-            if isinstance(helper := function.__globals__.get(name), JITCallable):
+        names, scope = function.fn.__code__.co_names, function.__globals__
+        modules = [vars(module) for name in names if isinstance(module := scope.get(name), ModuleType)]
+        for helper in (each.get(name) for each in (scope, *modules) for name in names):
+            if isinstance(helper, JITCallable) and helper is not function:
                 cache_key(helper)
     return function.cache_key
 
@@ -135,7 +139,10 @@ def _compile(launch: Launch, gpu: Gpu, **options: Any) -> Any:
     binary = triton.compile(source, target, options)
     if binary.metadata.num_warps == launch.warps and _spills(binary):  # specialised warps have a budget of their own
         # On some shapes ptxas spills a little to fit more programs on an SM. A stated limit stops it.
-        return triton.compile(source, target, options | {"maxnreg": min(255, 2048 // launch.warps)})
+        binary = triton.compile(source, target, options | {"maxnreg": min(255, 2048 // launch.warps)})
+    if launch.shared_bytes:
+        binary.metadata = binary.metadata._replace(shared=binary.metadata.shared + launch.shared_bytes)
+        binary.packed_metadata = make_backend(target).pack_metadata(binary.metadata)
     return binary
 
 

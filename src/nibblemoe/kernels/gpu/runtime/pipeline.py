@@ -59,6 +59,11 @@ def advance(state: gl.tuple, STAGES: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def full_barrier(barriers: gl.tensor, state: gl.tuple) -> gl.tensor:
+    return barriers + 32 * state[0]
+
+
+@gluon.jit
 def producer_acquire(barriers: gl.tensor, state: gl.tuple) -> None:
     gl.inline_asm_elementwise(_WAIT, "=r,r,r", [barriers + 32 * state[0] + 8, state[1] ^ 1], gl.int32, False, 1)
 
