@@ -13,6 +13,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -23,7 +24,8 @@ from benchmarks.checkpoints import write_checkpoint
 OURS, STOCK = {"plug-in": "w4a16", "plug-in w4a8": "w4a8"}, ("auto", "marlin")
 BATCHES, PROMPT, STEPS, FEW_STEPS, PREFILL = (1, 16, 128), 64, 128, 8, 8192
 CACHE_BYTES, OTHER_BYTES = 3 << 30, 3 << 30  # of an engine, beside its weights
-ROUNDS, SPREAD = 16, 0.02  # of timing at most; and how near the two fastest must come
+ROUNDS = 16  # of timing, at most
+SPREAD, BURST = 0.02, 0.1  # how near a time's repeat must come; and how much faster a lone call on a cool card can be
 TOLERANCE = 0.25  # of the spread of a prompt's log-probabilities. Deep random models amplify any rounding
 
 
@@ -50,19 +52,25 @@ def start(name: str, folder: Path, options: dict):
     return engine
 
 
+def _repeated(times: list[float], within: float) -> float | None:
+    """The fastest time that another call came near, unless some call was far faster still."""
+    near = (first for first, second in pairwise(sorted(times)) if second - first <= within)
+    return next((each for each in near if each <= (1 + BURST) * min(times)), None)
+
+
 def steady_seconds(long: Callable[[], float], short: Callable[[], float] = lambda: 0.0) -> float:
-    """The fastest long call less the fastest short one, once later calls have repeated both.
+    """The long call's time less the short one's, once both repeat.
 
     Requests reach the engine in other groups each time, and a backend may compile for each size that it meets.
     """
-    times: tuple[list[float], list[float]] = [], []
-    for done in range(1, ROUNDS + 1):
-        for taken, call in zip(times, (long, short), strict=True):
-            taken[:] = sorted([*taken, call()])
-        elapsed = times[0][0] - times[1][0]
-        if done > 2 and sum(taken[1] - taken[0] for taken in times) <= SPREAD * elapsed:
-            return elapsed
-    raise RuntimeError(f"the times did not settle in {ROUNDS} rounds: {times}")
+    longs, shorts = [long(), long()], [short(), short()]
+    while len(longs) < ROUNDS:
+        longs.append(long())
+        shorts.append(short())
+        whole, start = (_repeated(times, SPREAD * (min(longs) - min(shorts))) for times in (longs, shorts))
+        if whole is not None and start is not None:
+            return whole - start
+    raise RuntimeError(f"the times did not settle in {ROUNDS} rounds: {longs} and {shorts}")
 
 
 def measure(engine) -> dict:
