@@ -37,6 +37,13 @@ def test_only_wgmma_takes_over_from_the_gemv_at_four_pairs_an_expert():
         assert isinstance(rules.experts(other, 64, 8, gpu, False), plans.Gemv)
 
 
+@pytest.mark.parametrize(("name", "gated", "width"), [("silu", True, 192), ("silu", False, 160), ("gelu", True, 160)])
+def test_the_widest_fp8_tile_is_kept_for_short_activations(name, gated, width):
+    activation = Activation.checked(name, None, None, gated=gated)
+    layer = LayerSpec("nvfp4", 128, 2048, 768, gated, activation, precision="w4a8")
+    assert rules.experts(layer, 8192, 8, H100, False).tiling.width == width
+
+
 def test_a_long_stream_is_always_split_among_warps():
     """If 7 of 8 ids belong to other ranks, one warp a row group would leave most of the GPU idle."""
     assert all(rules.gemv(layer_of(48, 7168, 3072), tokens, 6, H100).up.split_k > 1 for tokens in range(1, 81))

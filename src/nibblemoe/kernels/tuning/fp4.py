@@ -148,8 +148,9 @@ def gemm(layer: LayerSpec, tokens: int, top_k: int, gpu: Gpu, fp16: bool) -> Wgm
     if not _takes_wgmma(layer, gpu, fp16):
         wide = (_fills(layer, gpu) or pairs > gpu.small_wgmma_pairs) and not twice
         return FP8_MMA if fp8 else mma(32 if pairs <= gpu.narrow_pairs else 64, wide, gpu)
-    if fp8:  # without a gate the activation has twice the values, and spills beside the widest tile
-        return WIDE_FP8_WGMMA if pairs > _WIDE_FP8_PAIRS and layer.gated else FP8_WGMMA
+    if fp8:
+        spills = not layer.gated or layer.activation.curve.kind == "erf"  # its activation, beside the widest tile
+        return WIDE_FP8_WGMMA if pairs > _WIDE_FP8_PAIRS and not spills else FP8_WGMMA
     if pairs <= gpu.narrow_pairs and _fills(layer, gpu):
         return NARROW_WGMMA
     return SMALL_WGMMA if pairs <= gpu.small_wgmma_pairs else LARGE_WGMMA
