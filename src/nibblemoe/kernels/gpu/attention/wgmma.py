@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from nibblemoe.kernels.gpu.attention import producer, tiles
 from nibblemoe.kernels.gpu.gemm.staging import operand_layout, token_copy_layout, token_shared_layout
 from nibblemoe.kernels.gpu.runtime import pdl, pipeline
-from nibblemoe.kernels.gpu.runtime.primitives import axes, barrier, exit_warp, opaque
+from nibblemoe.kernels.gpu.runtime.primitives import axes, barrier, exit_warp, opaque, uniform
 
 _REGISTERS = gl.constexpr(224)  # of a consumer thread, which leaves a producer 56
 
@@ -31,12 +31,6 @@ def _wait_for(barriers: gl.tensor, state: gl.tuple) -> None:
 def _pinned(values: gl.tensor) -> gl.tensor:
     """Makes the optimiser compute `values` here, and not where they are next used."""
     return gl.inline_asm_elementwise("", "=f,0", [values], gl.float32, False, 1)
-
-
-@gluon.jit
-def _uniform(value: gl.tensor) -> gl.tensor:
-    """Tells ptxas that all lanes agree, so that a loop on `value` can keep its state in the uniform registers."""
-    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -77,7 +71,7 @@ def _attend(
     SCORE_ROWS: gl.constexpr = gl.SliceLayout(1, _acc_layout(L.block_n))
     ACC_ROWS: gl.constexpr = gl.SliceLayout(1, _acc_layout(L.head_size))
     begin, last = producer.steps(work[1], L)
-    begin, last = _uniform(begin), _uniform(last)
+    begin, last = uniform(begin), uniform(last)
     _wait_for(barriers, state)
     scores = hopper.warpgroup_mma_wait(0, (_start_scores(shared, half, state, L),))
     pipeline.consumer_release(barriers, state)
@@ -119,7 +113,7 @@ def _consumer(
     halves, zero = shared[0], gl.to_tensor(0)
     state, query_state = (zero, zero), (zero, zero)
     whole = producer.next_tile(shared, query_state)
-    while _uniform(whole[3]) > 0:
+    while uniform(whole[3]) > 0:
         tile, half = (whole[0], whole[1], whole[2] + 64 * HALF, whole[3] - 64 * HALF), 2 * query_state[0] + HALF
         span, window, holes = producer.keys_of_tile(shared, query_state, tables, left, ahead)
         result, state = _attend(half, scale, (tile, span, window, blocks), holes, shared, state, L)

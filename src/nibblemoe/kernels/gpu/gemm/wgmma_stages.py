@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from nibblemoe.kernels.gpu.gemm.common import GemmSpec
 from nibblemoe.kernels.gpu.gemm.warpgroup import REGISTERS
-from nibblemoe.kernels.gpu.runtime.primitives import axes
+from nibblemoe.kernels.gpu.runtime.primitives import axes, uniform
 from nibblemoe.kernels.tuning.plans import Wgmma
 
 _ALIGNMENT = gl.constexpr(1024)  # of the swizzle's pattern
@@ -17,7 +17,6 @@ _THREADS = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 _END = gl.constexpr("""{
 .reg .b32 size; mov.u32 size, %dynamic_smem_size; mov.u32 $0, global_smem; add.u32 $0, $0, size;
 }""")
-_UNIFORM = gl.constexpr("shfl.sync.idx.b32 $0, $1, 0, 31, -1;")
 _READ_CODES = gl.constexpr("""
 ld.volatile.shared.v4.b32 {$0, $1, $2, $3}, [$8]; ld.volatile.shared.v4.b32 {$4, $5, $6, $7}, [$8 + 512];
 """)
@@ -64,8 +63,7 @@ def copy_tokens(target: gl.tensor, source: gl.tensor, left: gl.tensor, ROW: gl.c
 
 @gluon.jit
 def own_warp() -> gl.tensor:
-    """Of the producer, in a form that ptxas knows to be the same in every lane."""
-    return gl.inline_asm_elementwise(_UNIFORM, "=r,r", [gl.arange(0, 128, _THREADS) // 32], gl.int32, False, 1)
+    return uniform(gl.arange(0, 128, _THREADS) // 32)
 
 
 @gluon.constexpr_function

@@ -21,6 +21,12 @@ def opaque(value: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def uniform(value: gl.tensor) -> gl.tensor:
+    """Tells ptxas that all lanes agree, so that a loop on `value` can keep its state in the uniform registers."""
+    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], gl.int32, False, 1)
+
+
+@gluon.jit
 def exit_warp() -> None:
     """Every role ends so. Returning to Gluon's dispatch loop would keep registers alive that the widest tile needs."""
     gl.inline_asm_elementwise("mov.u32 $0, 0; exit;", "=r", [], gl.int32, False, 1)
